@@ -1,0 +1,70 @@
+"""A case: all that is needed to build one model and run it again. Plain data, free of torch."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+HookFlag = Literal["use_attn_result", "use_hook_mlp_in", "use_attn_in", "use_split_qkv_input"]
+ProcessingFlag = Literal[
+    "no_processing",
+    "fold_ln",
+    "center_writing_weights",
+    "center_unembed",
+    "fold_value_biases",
+    "refactor_factored_attn_matrices",
+]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+
+class Media(Frozen):
+    """Pixels or audio that go with (or instead of) the tokens."""
+
+    noise: dict[str, list[int]] = {}  # Argument name -> shape of a random float tensor.
+    exact: dict[str, Any] = {}  # Argument name -> nested list of integers.
+    prompt: list[int] = []  # Placeholder tokens that stand for the media in each row.
+
+
+class Case(Frozen):
+    architecture: str
+    config: dict[str, Any]
+    weight_seed: int = Field(0, ge=0, lt=2**32)
+    batch: int = Field(2, ge=1, le=64)
+    length: int = Field(5, ge=1, le=1024)
+    media: Media | None = None
+    loader: Literal["module", "boot", "adapter"] = "module"  # "adapter": no model, only TL's adapter.
+    final_norm: Literal["drawn", "identity"] = "drawn"
+    processing: dict[ProcessingFlag, bool] = {}
+    hook_flags: list[HookFlag] = []
+    edit: Literal["returned", "in_place"] = "returned"
+    padding: Literal["left", "right"] = "right"
+    position: int = -1
+    dtype: Literal["float32", "float64"] = "float32"
+    nudge: float = 0.0  # Relative noise on the weights; it breaks routing ties.
+    checkpoint: str | None = None  # Real weights instead of drawn ones.
+
+    def settings(self) -> dict[str, Any]:
+        """Everything that is not HF config, under flat names."""
+        flat = flatten(self.model_dump(exclude={"architecture", "config", "media"}))
+        return flat | {"media": self.media is not None}
+
+    def facts(self) -> dict[str, Any]:
+        """What a ledger condition can name."""
+        return flatten(self.config) | self.settings()
+
+
+def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in nested.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def differences(values: dict[str, Any], baseline: dict[str, Any]) -> dict[str, Any]:
+    missing = object()
+    return {name: value for name, value in values.items() if baseline.get(name, missing) != value}
