@@ -2,7 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+ATTENTION = "_attn_implementation"
 
 HookFlag = Literal["use_attn_result", "use_hook_mlp_in", "use_attn_in", "use_split_qkv_input"]
 ProcessingFlag = Literal[
@@ -25,6 +27,7 @@ class Media(Frozen):
     noise: dict[str, list[int]] = {}  # Argument name -> shape of a random float tensor.
     exact: dict[str, Any] = {}  # Argument name -> nested list of integers.
     prompt: list[int] = []  # Placeholder tokens that stand for the media in each row.
+    token_types: str | None = None  # The argument that marks which tokens are image placeholders.
 
 
 class Case(Frozen):
@@ -43,7 +46,22 @@ class Case(Frozen):
     position: int = -1
     dtype: Literal["float32", "float64"] = "float32"
     nudge: float = 0.0  # Relative noise on the weights; it breaks routing ties.
-    checkpoint: str | None = None  # Real weights instead of drawn ones.
+
+    @field_validator("config")
+    @classmethod
+    def _loads_no_code(cls, config: dict[str, Any]) -> dict[str, Any]:
+        for name, value in flatten(config).items():
+            if "auto_map" in name or ("implementation" in name and value not in ("eager", "sdpa")):
+                raise ValueError(f"{name}={value!r} could make transformers load code")
+        return config
+
+    @property
+    def attention(self) -> str:
+        return self.config.get(ATTENTION, "eager")
+
+    def plainly_loaded(self) -> "Case":
+        """The same model with eager attention, wrapped straight from memory."""
+        return self.model_copy(update={"config": self.config | {ATTENTION: "eager"}, "loader": "module"})
 
     def settings(self) -> dict[str, Any]:
         """Everything that is not HF config, under flat names."""

@@ -82,7 +82,10 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "config": ("keep this config's flags and shrink its sizes", {"metavar": "FOLDER_OR_FILE_OR_HUB_ID"}),
     "checkpoint": ("check these real weights", {"metavar": "FOLDER_OR_HUB_ID"}),
-    "plugin": ("Python file that adds properties or recipes (repeatable)", _REPEATED | {"metavar": "FILE.py"}),
+    "plugin": (
+        "Python file that adds properties or recipes (repeatable)",
+        _REPEATED | {"metavar": "FILE.py"},
+    ),
     "case_timeout": (
         "seconds after which one property on one model counts as hung (default: 30)",
         {"type": seconds, "metavar": "SECONDS"},

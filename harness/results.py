@@ -22,6 +22,7 @@ class Failure(BaseModel):
     symptom: str  # Stable across cases: no sizes, values or layer numbers.
     mode: Mode = "raw"
     where: str | None = None  # The first hook at which TL and HF part, or the hook or accessor at fault.
+    claim: str = ""
     detail: str = ""
     error: float | None = None  # None unless two finite tensors were compared.
     expected: list[float | str] = []  # A few values around the worst element.
@@ -51,19 +52,24 @@ class Finding(Failure):
     """A failure shrunk to its smallest case."""
 
     architecture: str
-    claim: str = ""
     config: dict[str, Any] = {}  # Differences from the simplest case, under HF's field names.
     settings: dict[str, Any] = {}  # The same for inputs, loader and bridge options.
     case: Case
+    requires: dict[str, str] = {}  # Options that load code or weights; a replay must be given them again.
     known: str | None = None  # The id of the ledger entry that covers it.
     change: Literal["new", "fixed", "already_there"] | None = None  # Set by the gate.
     reproducer: str | None = None
     saved_case: str | None = None
 
+    def is_new(self) -> bool:
+        return self.known is None and self.change in (None, "new")
+
     def name(self) -> str:
         """Identifies the finding, also under the properties that it blocks. Safe as a file name."""
         key = json.dumps([self.signature(), self.config, self.settings], sort_keys=True)
-        label = "".join(c if c.isalnum() or c in "-_" else "_" for c in f"{self.architecture}-{self.property}")
+        label = "".join(
+            c if c.isalnum() or c in "-_" else "_" for c in f"{self.architecture}-{self.property}"
+        )
         return f"{label[:100]}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
 
 

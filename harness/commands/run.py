@@ -1,0 +1,39 @@
+"""`lenscheck run`."""
+
+import argparse
+
+from harness import tasks
+from harness.options import Options, add_options, add_workers
+from harness.pool import Pool, events
+from harness.progress import Ticker
+from harness.recorder import Recorder
+from harness.reports import terminal, wording
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_options(parser.add_argument)
+    add_workers(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    options = Options.parsed(arguments)
+    recorder = Recorder(options)
+    with recorder.interruptible(), Pool(arguments.workers) as pool:
+        survey = pool.call(tasks.survey, options)
+        recorder.begin(survey)
+        print(
+            f"{wording.header(survey.environment)}\nprofile {options.profile}, seed {options.seed}",
+            flush=True,
+        )
+        for key in survey.selected:
+            pool.submit(key, tasks.check_architecture, options, key)
+        with Ticker(len(survey.selected)) as ticker:
+            for event in events(pool):
+                if not event.done:
+                    ticker.found(recorder.add(event.value))
+                    if event.value.finished:
+                        ticker.finished(event.value)
+    report = recorder.report()
+    print(terminal.summary(report))
+    recorder.write(report)
+    return report.exit_status()

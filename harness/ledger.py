@@ -1,0 +1,78 @@
+"""The known-findings ledger: one entry for each root cause in TL."""
+
+import fnmatch
+import json
+import tomllib
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from harness import conditions
+from harness.case import Case, Frozen
+from harness.files import read_model
+from harness.options import Options
+from harness.results import Failure, without_layers
+
+PACKAGED = Path(__file__).with_name("known_findings.toml")
+
+
+class Entry(Frozen):
+    id: str
+    title: str
+    architectures: list[str] = Field(min_length=1)  # Globs, as are the symptoms and places.
+    properties: list[str] = Field(min_length=1)
+    when: list[str] = []  # All must hold.
+    symptoms: list[str] = Field(min_length=1)
+    where: list[str] = ["*"]
+    cause: str
+    pinned: Case
+
+    @field_validator("pinned", mode="before")
+    @classmethod
+    def _from_json(cls, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value  # TOML cannot spell null.
+
+    @field_validator("when")
+    @classmethod
+    def _parses(cls, clauses: list[str]) -> list[str]:
+        for clause in clauses:
+            conditions.validate(clause)
+        return clauses
+
+    def covers(self, case: Case, failure: Failure) -> bool:
+        facts = case.facts() | {"mode": failure.mode}
+        return (
+            failure.property in self.properties
+            and _matches(case.architecture, self.architectures)
+            and _matches(failure.symptom, self.symptoms)
+            and _matches(without_layers(failure.where or ""), self.where)
+            and all(conditions.holds(clause, facts) for clause in self.when)
+        )
+
+
+def _matches(text: str, globs: list[str]) -> bool:
+    return any(fnmatch.fnmatchcase(text.lower(), glob.lower()) for glob in globs)
+
+
+class Ledger(Frozen):
+    version: Literal[1] = 1
+    finding: list[Entry] = []
+
+    @model_validator(mode="after")
+    def _ids_differ(self) -> "Ledger":
+        ids = [entry.id for entry in self.finding]
+        if repeated := sorted({name for name in ids if ids.count(name) > 1}):
+            raise ValueError(f"the id {repeated[0]!r} is used twice")
+        return self
+
+    def entry_for(self, case: Case, failure: Failure) -> str | None:
+        return next((entry.id for entry in self.finding if entry.covers(case, failure)), None)
+
+
+def read_ledger(path: Path) -> Ledger:
+    return read_model(path, Ledger, "ledger", tomllib.loads)
+
+
+def ledger_for(options: Options) -> Ledger:
+    return Ledger() if options.no_known else read_ledger(Path(options.known or PACKAGED))

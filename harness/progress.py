@@ -1,0 +1,49 @@
+"""Live progress: a bar on a terminal, and a line for each event that a log should keep."""
+
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from harness.reports import wording
+from harness.reports.terminal import printable
+from harness.results import Finding, Outcome
+
+
+class Ticker:
+    def __init__(self, total: int) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, emoji=False)
+        columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        self._bar = Progress(
+            *columns, console=self._console, transient=True, disable=not self._console.is_terminal
+        )
+        self._task = self._bar.add_task("", total=total)
+        self._total, self._done = total, 0
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def found(self, findings: list[Finding]) -> None:
+        for finding in findings:
+            if finding.is_new():
+                self._console.print(printable(f"found: {wording.title(finding)} ({finding.symptom})"))
+
+    def finished(self, outcome: Outcome, label: str = "") -> None:
+        self._done += 1
+        self._bar.update(self._task, completed=self._done)
+        statuses = {result.status for result in outcome.results}
+        status = next(
+            s
+            for s in ("error", "failed", "known", "passed", "not_applicable", "unavailable")
+            if s in statuses
+        )
+        coverage = outcome.coverage
+        self._console.print(
+            printable(f"[{self._done}/{self._total}] {label}{coverage.architecture}: {status}")
+            + f", {coverage.drawn} cases, {coverage.seconds:.1f} s"
+        )

@@ -1,0 +1,47 @@
+"""Telling TL's deliberate, explained refusals from its crashes."""
+
+import re
+import traceback
+from pathlib import Path
+
+_LIBRARIES = re.compile(r"[/\\](site|dist)-packages[/\\](?!transformer_lens[/\\])|^<")
+_HARNESS = (str(Path(__file__).parent), str(Path(__file__).parent.with_name("properties")))
+_EXPLAINS = re.compile(
+    r"not (yet )?(support|implement|defined|available)|unsupported|only (support|defined|works)|supports? only"
+    r"|requires|needs|cannot (attribute|be mapped|refactor)|can't refactor|incompatible|exposes no|has no "
+    r"|no such parameter|does not know how|would not be the model's|is undefined|shouldn't refactor",
+    re.IGNORECASE,
+)
+
+
+def refusal(error: BaseException, anticipated: bool) -> str | None:
+    """The explanation, if `error` comes from a `raise` in TL or the adapter that declines on purpose.
+
+    In a forward pass only NotImplementedError counts. Set-up and analysis calls are `anticipated`
+    to decline, so there other types count too if the message says what is not supported.
+    """
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    message = " ".join(str(error.args[0] if error.args else "").split())
+    deliberate = (frame.line or "").startswith(("raise", "assert")) and _is_under_test(frame)
+    if not deliberate or len(message.split()) < 3:
+        return None
+    if isinstance(error, NotImplementedError) or (anticipated and _EXPLAINS.search(message)):
+        return message
+    return None
+
+
+def _is_under_test(frame: traceback.FrameSummary) -> bool:
+    return not _LIBRARIES.search(frame.filename) and not frame.filename.startswith(_HARNESS)
+
+
+def crash_site(error: BaseException) -> traceback.FrameSummary | None:
+    """The innermost frame of TL or the adapter."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_under_test(frame)]
+    return frames[-1] if frames else None
+
+
+def is_missing_library(error: BaseException) -> bool:
+    """An optional dependency is absent: the environment's lack, not TL's fault."""
+    if not isinstance(error, ImportError):
+        return False
+    return not (error.name or "").startswith("transformer_lens")

@@ -1,0 +1,95 @@
+"""The phrases that every report format shares."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from typing import Any, get_args
+
+from harness.results import Environment, Finding, Report, Status
+
+
+def header(environment: Environment) -> str:
+    versions = dict(environment.versions)
+    subject = (
+        f"transformer-lens {versions.pop('transformer-lens', '?')} ({environment.transformer_lens_folder})"
+    )
+    return ", ".join([subject, *(f"{name} {version}" for name, version in versions.items())])
+
+
+def _assignments(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={json.dumps(value)}" for name, value in values.items())
+
+
+def trigger(finding: Finding) -> str:
+    return _assignments(finding.config | finding.settings) or "the simplest case"
+
+
+def title(finding: Finding) -> str:
+    return f"{finding.architecture} {finding.property}: {trigger(finding)}"
+
+
+def facts(finding: Finding, blocked: list[str]) -> dict[str, str]:
+    """Label -> text, for the labels that apply."""
+    mode = "compatibility mode" if finding.mode == "compat" else "raw bridge"
+    rows = {
+        "claim": finding.claim,
+        "symptom": f"{finding.symptom} ({mode})",
+        "where": finding.where,
+        "detail": finding.detail,
+        "expected": ", ".join(map(str, finding.expected)),
+        "actual": ", ".join(map(str, finding.actual)),
+        "ratio": finding.ratio and f"actual / expected = {finding.ratio:.5g} throughout",
+        "blocks": ", ".join(blocked),
+        "known as": finding.known,
+        "script": finding.reproducer,
+        "case": finding.saved_case,
+    }
+    return {label: text for label, text in rows.items() if text}
+
+
+def tally(report: Report) -> str:
+    counts = Counter(result.status for result in report.results)
+    architectures = {result.architecture for result in report.results}
+    checked = {result.architecture for result in report.results if result.examples}
+    statuses = ", ".join(f"{counts[s]} {s.replace('_', ' ')}" for s in get_args(Status) if counts[s])
+    return f"{len(checked)} of {len(architectures)} architectures checked on real models: {statuses or 'no results'}"
+
+
+def unchecked(report: Report) -> list[tuple[str, str, list[str]]]:
+    """(properties, reason, architectures) for all that was never compared."""
+    by_reason: dict[tuple[str, str], list[str]] = defaultdict(list)
+    everything = {result.property for result in report.results}
+    for result in report.results:
+        if not result.examples and result.status != "error":
+            reason = re.split(r"(?<=[a-z)])\. ", result.reason or "only findings")[0].partition(
+                "; the adapter-only"
+            )[0]
+            by_reason[result.architecture, reason].append(result.property)
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for (architecture, reason), names in by_reason.items():
+        groups[
+            "all properties" if set(names) == everything and len(names) > 1 else ", ".join(names), reason
+        ].append(architecture)
+    return [(names, reason, architectures) for (names, reason), architectures in sorted(groups.items())]
+
+
+def remarks(report: Report) -> list[str]:
+    """Things worth knowing that do not fail the run."""
+    lines = []
+    for coverage in report.coverage:
+        key = coverage.architecture
+        lines += [f"ledger entry {entry} no longer reproduces on {key}" for entry in coverage.stale_entries]
+        if coverage.undrawn_fields:
+            lines.append(f"{key}: no rule draws {', '.join(coverage.undrawn_fields)}")
+        if coverage.rejected and coverage.rejected >= 0.05 * coverage.drawn:
+            lines.append(
+                f"{key}: HF rejected {coverage.rejected} of {coverage.drawn} configs ({coverage.rejection})"
+            )
+    return lines
+
+
+def verdict(report: Report) -> str:
+    if obstacles := report.obstacles():
+        return f"The check could not be completed: {'; '.join(obstacles)}."
+    new = sum(finding.is_new() for finding, _ in report.findings())
+    return f"{new} new finding{'s' * (new != 1)}." if new else "Nothing new."

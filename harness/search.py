@@ -1,0 +1,177 @@
+"""One property's search: run a row, shrink each failure, then step around it and look again.
+
+A search asks for verdicts by yielding cases. It sees only its own verdicts, so its results cannot depend
+on which other properties run, and searches that ask for the same case share one model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from harness.case import Case
+from harness.results import Failure, Verdict
+from harness.space.knobs import Space
+from harness.space.scope import Row
+
+T = TypeVar("T")
+Asking = Generator[Case, Verdict, T]
+Evaluator = Callable[[Case, Sequence[str]], dict[str, Verdict]]
+
+NEAR_MISS = 1e-2
+_NUDGE = 1e-3
+_DETOURS = 4
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    trigger: Row  # The choices without which the failure goes away.
+    case: Case
+    failure: Failure
+
+
+def confirm(case: Case, failure: Failure) -> Asking[bool]:
+    """Rounding fades in float64, and a routing tie breaks when the weights move a little. A bug stays."""
+    if failure.error is None or case.loader == "adapter":
+        return True
+    for dtype in ("float64", "float32") if failure.error < NEAR_MISS else ("float32",):
+        verdict = yield case.model_copy(update={"dtype": dtype, "nudge": _NUDGE})
+        if any(again.signature()[:2] == failure.signature()[:2] for again in verdict.failures):
+            return True
+        if verdict.compared and not any(other.error is None for other in verdict.failures):
+            return False
+    return True  # No rerun got as far as the comparison, so nothing speaks against the failure.
+
+
+@dataclass
+class Search:
+    name: str
+    space: Space
+    found: list[Shrunk] = field(default_factory=list)
+    models: set[int] = field(default_factory=set)  # Those on which the comparison was made.
+    summary: Verdict = field(
+        default_factory=Verdict
+    )  # The first of each kind of remark, and the worst error.
+
+    def explore(self, row: Row, turn: int) -> Asking[None]:
+        """`turn` varies which choice of a trigger is given up."""
+        deadly = [known.trigger for known in self.found if known.failure.fatal]
+        if {} in deadly:
+            return  # Every case would cost a process, or a whole timeout.
+        row = _without_triggers(row, [t for t in deadly if t.items() <= row.items()], turn)
+        for _ in range(1 + _DETOURS):
+            triggers = []
+            for failure in (yield from self._ask(row)).failures:
+                triggers.append((yield from self._explain(row, failure)))
+            detour = _without_triggers(row, triggers, turn)
+            if detour == row:
+                return
+            row = detour
+
+    def _ask(self, row: Row) -> Asking[Verdict]:
+        case = self.space.case(row)
+        verdict = yield case
+        if verdict.compared:
+            self.models.add(hash((repr(case.plainly_loaded().config), case.weight_seed, case.final_norm)))
+        summary = self.summary
+        summary.error = max(summary.error, verdict.error)
+        for remark in ("skipped", "rejected", "unavailable", "harness_error"):
+            setattr(summary, remark, getattr(summary, remark) or getattr(verdict, remark))
+        return verdict
+
+    def _recurs(self, row: Row, failure: Failure) -> Asking[Failure | None]:
+        verdict = yield from self._ask(row)
+        return next((again for again in verdict.failures if again.signature() == failure.signature()), None)
+
+    def _explain(self, row: Row, failure: Failure) -> Asking[Row]:
+        """The failure's trigger; it is recorded if new. Noise has the empty trigger."""
+        alike = [known.trigger for known in self.found if known.failure.signature() == failure.signature()]
+        for trigger in alike:
+            if trigger.items() <= row.items():
+                return trigger
+        guesses = [{name: row[name] for name in trigger} for trigger in alike if trigger.keys() <= row.keys()]
+        trigger, smallest = yield from self._shrink(row, failure, [{}, *guesses])
+        for candidate, witness in ((trigger, smallest), (row, failure)):
+            case = self.space.case(candidate)
+            if (yield from confirm(case, witness)):
+                self.found.append(Shrunk(candidate, case, witness))
+                return candidate
+        return {}
+
+    def _shrink(self, row: Row, failure: Failure, guesses: list[Row]) -> Asking[tuple[Row, Failure]]:
+        """Delta debugging: put ever smaller groups of knobs back to their simplest values."""
+        for guess in guesses:
+            if again := (yield from self._recurs(guess, failure)):
+                row, failure = guess, again
+                break
+        width = len(row)
+        while row:
+            width = max(1, (min(width, len(row)) + 1) // 2)
+            before = row
+            names = sorted(row)
+            for start in range(0, len(names), width):
+                dropped = names[start : start + width]
+                candidate = {name: index for name, index in row.items() if name not in dropped}
+                if again := (yield from self._recurs(candidate, failure)):
+                    row, failure = candidate, again
+            if width == 1 and row == before:
+                break
+        return row, failure
+
+
+def _without_triggers(row: Row, triggers: list[Row], turn: int) -> Row:
+    dropped: set[str] = set()
+    for trigger in sorted(filter(None, triggers), key=len):
+        if not dropped & trigger.keys():
+            dropped.add(sorted(trigger)[turn % len(trigger)])
+    return {name: index for name, index in row.items() if name not in dropped}
+
+
+class Driver:
+    """Runs searches side by side, answering all that wait for the same case from one model."""
+
+    _REMEMBERED = 2000
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
+        self._verdicts: dict[str, dict[str, Verdict]] = {}
+
+    def verdicts(self, case: Case, names: Sequence[str]) -> dict[str, Verdict]:
+        key = case.model_dump_json()
+        known = self._verdicts[key] = self._verdicts.pop(key, {})
+        if missing := [name for name in names if name not in known]:
+            known |= self._evaluator(case, missing)
+        if len(self._verdicts) > self._REMEMBERED:
+            del self._verdicts[next(iter(self._verdicts))]
+        return known
+
+    def recall(self, case: Case) -> Verdict | None:
+        """Any remembered verdict on the case."""
+        return next(iter(self._verdicts.get(case.model_dump_json(), {}).values()), None)
+
+    def run(self, askers: dict[str, Asking[T]]) -> dict[str, T]:
+        returned: dict[str, T] = {}
+        waiting: dict[str, Case] = {}
+
+        def advance(name: str, verdict: Verdict | None) -> None:
+            try:
+                waiting[name] = next(askers[name]) if verdict is None else askers[name].send(verdict)
+            except StopIteration as stop:
+                waiting.pop(name, None)
+                returned[name] = stop.value
+
+        for name in askers:
+            advance(name, None)
+        while waiting:
+            groups: dict[str, list[str]] = {}
+            for name, case in waiting.items():
+                groups.setdefault(case.model_dump_json(), []).append(name)
+            # Answer from memory first, and the largest group last: stragglers may yet join it.
+            key = min(
+                groups, key=lambda k: (not set(groups[k]) <= self._verdicts.get(k, {}).keys(), len(groups[k]))
+            )
+            verdicts = self.verdicts(waiting[groups[key][0]], groups[key])
+            for name in groups[key]:
+                advance(name, verdicts[name])
+        return returned

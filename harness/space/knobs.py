@@ -1,0 +1,124 @@
+"""The space of cases for one architecture: its knobs, and the case that a row of choices stands for."""
+
+from __future__ import annotations
+
+import copy
+import zlib
+from dataclasses import replace
+from typing import Any
+
+from harness.case import ATTENTION, Case, differences, flatten
+from harness.space.rules import Draw, Hold, choice, draw
+from harness.space.scope import Row, Schema, Scope
+
+# Each value is a set of changes to the simplest case.
+_SETTINGS: dict[str, Draw] = {
+    "loader": draw({}, {"loader": "boot"}, {ATTENTION: "sdpa"}),
+    "input_shape": draw(
+        {}, {"batch": 4, "length": 4}, {"batch": 1, "length": 8}, rare=[{"batch": 3, "length": 1}]
+    ),
+    "position": draw({}, rare=[{"position": 0}, {"position": -2}]),
+    "padding": draw({}, {"padding": "left"}),
+    "final_norm": draw({}, {"final_norm": "identity"}),
+    "edit": draw({}, {"edit": "in_place"}),
+    "hook_flags": draw(
+        {},
+        {"hook_flags": ["use_hook_mlp_in", "use_attn_result", "use_attn_in"]},
+        {"hook_flags": ["use_hook_mlp_in", "use_split_qkv_input"]},
+    ),
+    "processing": draw(
+        {},
+        rare=[
+            {"processing": {"fold_ln": False}},
+            {"processing": {"center_writing_weights": False, "center_unembed": False}},
+            {"processing": {"fold_value_biases": False}},
+            {"processing": {"refactor_factored_attn_matrices": True}},
+            {"processing": {"no_processing": True}},
+        ],
+    ),
+}
+
+
+class Space:
+    def __init__(
+        self,
+        key: str,
+        schema: Schema,
+        *,
+        seed: int = 0,
+        base: dict[str, Any] | None = None,
+        impossible: frozenset[Any] = frozenset(),
+        needs_media: bool = False,
+    ) -> None:
+        """`base` overrides the simplest case; `impossible` holds setting names and values to leave out."""
+        self.key, self.schema, self._base, self._needs_media = key, schema, base or {}, needs_media
+        self.pinned: Row = {}  # Choices that every planned row makes.
+        first_seed = zlib.crc32(f"{seed} {key}".encode()) % 10_000
+        settings = _SETTINGS | {"weights": draw(*({"weight_seed": first_seed + n} for n in range(2)))}
+        if "media" in schema.rules and not needs_media:
+            settings["with_media"] = choice({}, {"media": True})
+        self._settings = {
+            name: _without(rule, impossible) for name, rule in settings.items() if name not in impossible
+        }
+
+    def without_settings(self) -> Space:
+        self._settings = {}
+        return self
+
+    @property
+    def knobs(self) -> dict[str, Draw]:
+        rules = {part.prefix + name: rule for part in self.schema.walk() for name, rule in part.rules.items()}
+        return {
+            name: rule
+            for name, rule in (rules | self._settings).items()
+            if isinstance(rule, Draw) and len(rule.values) > 1
+        }
+
+    def held(self) -> dict[str, str]:
+        """Field -> why it is not drawn."""
+        return {
+            part.prefix + name: rule.reason
+            if isinstance(rule, Hold)
+            else "one tiny size; other sizes follow it"
+            for part in self.schema.walk()
+            for name, rule in part.rules.items()
+            if isinstance(rule, Hold) or (rule.is_field and len(rule.values) == 1)
+        }
+
+    def undrawn(self) -> list[str]:
+        return [name for part in self.schema.walk() for name in part.undrawn]
+
+    def case(self, row: Row) -> Case:
+        scope = Scope(self.schema, row)
+        settings = dict(self._base)
+        for name, rule in self._settings.items():
+            settings |= rule.values[row.get(name, 0)]
+        config = copy.deepcopy(scope.config()) | {ATTENTION: settings.pop(ATTENTION, "eager")}
+        wants_media = settings.pop("media", self._needs_media) and "media" in self.schema.rules
+        case = Case(architecture=self.key, config=config, **settings)
+        return case.model_copy(update={"media": scope.media(case.batch)}) if wants_media else case
+
+    def describe(self, case: Case) -> tuple[dict[str, Any], dict[str, Any]]:
+        """How the config and the settings differ from the simplest case's."""
+        simplest = self.case({})
+        return (
+            differences(flatten(case.config), flatten(simplest.config)),
+            differences(case.settings(), simplest.settings()),
+        )
+
+    def values(self, name: str) -> list[Any]:
+        """A knob's values, with every other knob at its simplest."""
+        if name in self._settings:
+            return [value or "default" for value in self._settings[name].values]
+        shown = []
+        for index in range(len(self.knobs[name].values)):
+            target: Any = Scope(self.schema, {name: index})
+            for part in name.split("."):
+                target = getattr(target, part)
+            shown.append(target)
+        return shown
+
+
+def _without(rule: Draw, impossible: frozenset[Any]) -> Draw:
+    kept = tuple(value for value in rule.values if not any(str(v) in impossible for v in value.values()))
+    return replace(rule, values=kept, common=min(rule.common, len(kept)))

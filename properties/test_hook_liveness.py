@@ -1,0 +1,57 @@
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+from harness.anatomy import hf_ignores
+from harness.checks import Check
+from harness.claims import claim
+from harness.hooks import by_kind, doubtful_hooks, offered_hooks
+from harness.specimen import Specimen
+from harness.standalone import wave
+
+
+def edited(value: Tensor) -> Tensor:
+    return value + 3 * wave(value.shape).to(value) if value.is_floating_point() else (value == 0).to(value)
+
+
+def edit_reaches_output(
+    bridge: Any, x: Tensor, kw: dict[str, Any], logits: Tensor, name: str, in_place: bool
+) -> tuple[float, float]:
+    """An edit at the hook changes the output (1), or TL warns that it cannot; it is not silently dropped (0)."""
+    undo = []
+
+    def edit(value: Tensor, hook: Any) -> Tensor | None:
+        if not in_place or 0 in value.stride():  # torch itself refuses to edit an expanded tensor.
+            return edited(value)
+        undo.append((value, value.clone()))
+        value.copy_(edited(value))
+        return None
+
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        result = bridge.run_with_hooks(x, fwd_hooks=[(name, edit)], **kw).clone()
+    for value, before in reversed(undo):  # The edit may have landed in an input or a buffer.
+        value.copy_(before)
+    told = any(name in str(w.message) or "no effect" in str(w.message) for w in warned or [])
+    return float(told or not (result - logits).abs().max() <= 1e-5 * logits.abs().max()), 1.0
+
+
+@claim()
+def test_hook_liveness(specimen: Specimen, check: Check) -> None:
+    """An edit at a hook that TL offers, returned or made in place, reaches the output or TL warns,
+    unless HF itself ignores that value."""
+    if specimen.case.length < 2:
+        check.skip("with one position, attention ignores queries and keys")
+    in_place = specimen.case.edit == "in_place"
+    doubtful = doubtful_hooks(specimen, offered_hooks(specimen, check), in_place)
+    check.passed()
+    for same_kind in by_kind(list(doubtful)).values():
+        for name in same_kind:
+
+            def ignored(name: str = name) -> str | None:
+                return "HF ignores the value" if hf_ignores(specimen, name, doubtful[name], edited) else None
+
+            failures = len(check.verdict.failures)
+            check(edit_reaches_output, name=name, in_place=in_place, where=name, unless=ignored)
+            if len(check.verdict.failures) > failures:
+                break

@@ -1,0 +1,72 @@
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from harness.checks import Check
+from harness.claims import claim
+from harness.specimen import Specimen
+from harness.standalone import comparable, output
+from harness.tolerance import agree, hf_alone
+
+
+def generated_logits_are_full_pass(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor, Tensor]:
+    """Each step of generate() with the KV cache has the logits of HF's full forward pass."""
+    options = {"do_sample": False, "stop_at_eos": False, "verbose": False, "output_logits": True}
+    result = bridge.generate(text, max_new_tokens=3, use_past_kv_cache=True, **options)
+    full = output(hf, result.sequences[:, :-1], {})[:, -3:]
+    return comparable(bridge, torch.stack(result.logits, 1)), comparable(bridge, full)
+
+
+def in_two_steps(model: Any, config: Any, x: Tensor, kw: dict[str, Any]) -> Tensor:
+    past = transformers.DynamicCache(config=config)
+    if "decoder_input_ids" in kw:
+        past = transformers.EncoderDecoderCache(past, transformers.DynamicCache(config=config))
+        steps = [(x, kw | {"decoder_input_ids": part}) for part in kw["decoder_input_ids"].tensor_split(2, 1)]
+    else:
+        steps = [(part, kw) for part in x.tensor_split(2, 1)]
+    return torch.cat(
+        [output(model, x, kw | {"past_key_values": past, "use_cache": True}) for x, kw in steps], 1
+    )
+
+
+def continuation_is_full_pass(
+    bridge: Any, hf: Any, first: Tensor, rest: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """Feeding the tokens in two parts through past_key_values gives HF's full forward pass."""
+    return comparable(bridge, in_two_steps(bridge, hf.config, first, rest)), comparable(
+        bridge, output(hf, first, rest)
+    )
+
+
+def _hf_decodes_exactly(hf: Any, text: Tensor) -> bool:
+    options = {
+        "do_sample": False,
+        "eos_token_id": None,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    result = hf.generate(
+        text, attention_mask=torch.ones_like(text), max_new_tokens=3, use_cache=True, **options
+    )
+    return agree(torch.stack(result.logits, 1), output(hf, result.sequences[:, :-1], {})[:, -3:])
+
+
+@claim()
+def test_kv_cache(specimen: Specimen, check: Check) -> None:
+    """Cached decoding gives the logits of a full forward pass, where the adapter claims supports_kv_cache."""
+    adapter, hf, text = specimen.adapter, specimen.hf, specimen.text
+    if not (specimen.head and adapter.supports_generation and getattr(adapter, "supports_kv_cache", True)):
+        check.skip("the adapter claims no cached generation")
+    if not hasattr(hf, "generate"):
+        check.skip("the model itself has no cache")
+    reason = "HF's own cached decoding differs from its full pass"
+    if not specimen.has_decoder:  # TL's generate() never caches for an encoder-decoder.
+        check(generated_logits_are_full_pass, unless=hf_alone(lambda: _hf_decodes_exactly(hf, text), reason))
+    first, rest = (specimen.x if specimen.x.is_floating_point() else text), specimen.text_kw
+    if specimen.case.length > 1:
+        excuse = hf_alone(
+            lambda: agree(in_two_steps(hf, hf.config, first, rest), output(hf, first, rest)), reason
+        )
+        check(continuation_is_full_pass, first=first, rest=rest, unless=excuse)

@@ -1,0 +1,45 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.checks import Check
+from harness.claims import claim
+from harness.specimen import Specimen
+from harness.standalone import comparable
+
+
+def transform_is_stated_scale(adapter: Any) -> tuple[Tensor, Tensor]:
+    """apply_output_logits_transform(x) is softcap(x * output_logits_scale())."""
+    x, cap = torch.linspace(-4, 4, 16)[None, None], adapter.cfg.output_logits_soft_cap or -1
+    scaled = x * getattr(adapter, "output_logits_scale", lambda: 1.0)()
+    return adapter.apply_output_logits_transform(x), cap * torch.tanh(scaled / cap) if cap > 0 else scaled
+
+
+def transform_gives_hfs_logits(
+    bridge: Any, final_norm: str, hf_resid: Tensor, hf_logits: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The transform turns the unembedded final-norm output into HF's logits."""
+    unembedded = bridge.original_model.get_submodule(final_norm)(hf_resid) @ bridge.W_U + bridge.b_U
+    logits = bridge.adapter.apply_output_logits_transform(unembedded)
+    return comparable(bridge, logits), comparable(bridge, hf_logits)
+
+
+def has_stated_scale(adapter: Any) -> bool:
+    """The adapter can be made."""
+    return hasattr(adapter, "output_logits_scale")
+
+
+@claim(needs=["builds"], needs_model=False)
+def test_logit_scale(specimen: Specimen, check: Check) -> None:
+    """apply_output_logits_transform(x) is softcap(x * output_logits_scale()), and applied to the
+    unembedded final-norm output it gives HF's logits."""
+    has_model = specimen.origin.has_model
+    if has_model and not specimen.head:
+        check.skip("the model has no vocabulary head")
+    # A release that states no scale acts on 1.0 in its attributions, which run on processed weights.
+    processed = specimen.mode == "compat" and not specimen.case.processing.get("no_processing")
+    if check.run(has_stated_scale, may_refuse=True) or processed or not has_model:
+        check(transform_is_stated_scale)
+    if has_model and specimen.norm_feeds_head:
+        check(transform_gives_hfs_logits)
