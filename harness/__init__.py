@@ -1,0 +1,1 @@
+"""lenscheck. The public API is in `harness.api`."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
+from harness.case import Case
 from harness.ledger import Ledger
 from harness.origins import AdapterOnly, Origin
-from harness.results import Coverage, Finding, Outcome, Result, Status
+from harness.results import Coverage, Finding, Outcome, Result, Status, Verdict
 from harness.search import Driver, Evaluator, Search
 from harness.space.knobs import Space
 from harness.space.scope import Row
@@ -33,10 +34,11 @@ class Campaign:
         self._searches = {name: Search(name, space) for name in names}
         self._active = {name: self._searches[name] for name in checkable}
         self._coverage = Coverage(architecture=origin.key, undrawn_fields=space.undrawn())
+        self._planned: dict[str, list[tuple[Case, Verdict]]] = {name: [] for name in names}
         self._moved: set[str] = set()
         self._started = time.monotonic()
 
-    def explore(self, rows: Iterable[Row]) -> Iterator[Outcome]:
+    def explore(self, rows: Iterable[Row], seconds: float) -> Iterator[Outcome]:
         """Yield the results so far whenever there is a new finding."""
         searches = self._active
         for row in rows:
@@ -44,7 +46,11 @@ class Campaign:
             self._driver.run(
                 {name: search.explore(row, self._coverage.drawn) for name, search in searches.items()}
             )
-            verdict = self._driver.recall(self._space.case(row))
+            case = self._space.case(row)
+            verdicts = self._driver.recall(case)
+            for name in searches.keys() & verdicts.keys():
+                self._planned[name].append((case, verdicts[name]))
+            verdict = next(iter(verdicts.values()), None)
             self._coverage.drawn += 1
             if verdict and verdict.rejected:
                 self._coverage.rejected += 1
@@ -54,6 +60,8 @@ class Campaign:
             if sum(len(search.found) for search in searches.values()) > before:
                 yield self.outcome(finished=False)
             if all(search.summary.unavailable and not search.models for search in searches.values()):
+                return
+            if time.monotonic() - self._started > seconds:
                 return
 
     def try_pinned_cases(self) -> None:
@@ -134,4 +142,5 @@ class Campaign:
             examples=examples,
             max_error=summary.error if examples else None,
             findings=findings,
+            planned=self._planned[search.name],
         )

@@ -155,6 +155,7 @@ class Check:
             raise Stop from crash
         if reason := refusal(crash, may_refuse):
             self.note(f"TL refuses: {reason}")
+            self.verdict.refusals.append(reason)
         elif not self._excused(unless):
             site = crash_site(crash)
             kind = type(crash).__name__ + (f" in {site.name}" if site else "")

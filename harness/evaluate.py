@@ -127,6 +127,7 @@ def _merged(verdicts: list[Verdict]) -> Verdict:
     }
     return Verdict(
         failures=list(failures.values()),
+        refusals=[reason for verdict in verdicts for reason in verdict.refusals],
         compared=any(verdict.compared for verdict in verdicts),
         error=max(verdict.error for verdict in verdicts),
         **{

@@ -60,8 +60,8 @@ class Pool:
             process.join()
         self._scratch.cleanup()
 
-    def submit(self, tag: Any, task: Task, *arguments: Any) -> None:
-        self._queue.append((tag, task, arguments))
+    def submit(self, tag: Any, task: Task, *arguments: Any, urgent: bool = False) -> None:
+        self._queue.insert(0 if urgent else len(self._queue), (tag, task, arguments))
 
     def call(self, task: Task, *arguments: Any) -> Any:
         """Run one task on an idle pool and return the last thing it yields."""
@@ -129,6 +129,7 @@ def _serve(connection: Connection, source: Path | None, scratch: str) -> None:
     tempfile.tempdir = scratch
     if source is not None:
         sys.path.insert(0, str(source))
+        sys.dont_write_bytecode = True  # It may be the user's checkout.
     while True:
         try:
             task, arguments = connection.recv()

@@ -7,11 +7,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from harness.reports import wording
 from harness.reports.terminal import printable
-from harness.results import Finding, Outcome
+from harness.results import WORST_FIRST, Finding, Outcome
 
 
 class Ticker:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int | None) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, emoji=False)
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
         self._bar = Progress(
@@ -36,14 +36,11 @@ class Ticker:
     def finished(self, outcome: Outcome, label: str = "") -> None:
         self._done += 1
         self._bar.update(self._task, completed=self._done)
-        statuses = {result.status for result in outcome.results}
-        status = next(
-            s
-            for s in ("error", "failed", "known", "passed", "not_applicable", "unavailable")
-            if s in statuses
-        )
+        status = min((result.status for result in outcome.results), key=WORST_FIRST.index)
         coverage = outcome.coverage
         self._console.print(
-            printable(f"[{self._done}/{self._total}] {label}{coverage.architecture}: {status}")
+            printable(
+                f"[{self._done}{f'/{self._total}' if self._total else ''}] {label}{coverage.architecture}: {status}"
+            )
             + f", {coverage.drawn} cases, {coverage.seconds:.1f} s"
         )

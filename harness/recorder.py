@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.errors import UsageError
 from harness.files import write_text
 from harness.options import Options
-from harness.results import Environment, Finding, Outcome, Report, SavedCase, Shard
+from harness.results import Environment, Finding, Gate, Outcome, Report, SavedCase, Shard
 from harness.tasks import Survey
 
 
@@ -21,6 +21,7 @@ class Recorder:
         self.named: list[str] = []  # Architectures that must turn out to be available.
         self.problems: list[str] = []
         self.partial = False
+        self.gate: Gate | None = None
         if options.json:  # Fails now rather than after the run, and leaves no older report to be mistaken.
             self.write(self.report().model_copy(update={"partial": True}))
 
@@ -57,11 +58,12 @@ class Recorder:
 
     def _save(self, finding: Finding) -> None:
         self._saved[finding.name()] = finding
-        stem = self._options.output_folder() / ("known" if finding.known else "findings") / finding.name()
+        stem = self._options.output_folder() / ("findings" if finding.is_new() else "known") / finding.name()
         script, case = (Path(os.path.abspath(f"{stem}{suffix}")) for suffix in (".py", ".json"))
         try:
-            write_text(script, finding.script)
-            finding.reproducer = str(script)
+            if finding.script:
+                write_text(script, finding.script)
+                finding.reproducer = str(script)
             write_text(case, SavedCase(finding=finding).model_dump_json(indent=1))
             finding.saved_case = str(case)
         except UsageError as error:  # The run goes on: the report and the terminal still hold the finding.
@@ -81,6 +83,7 @@ class Recorder:
             profile=options.profile,
             seed=options.seed,
             shard=Shard(index=options.shard[0], count=options.shard[1]) if options.shard else None,
+            gate=self.gate,
             partial=self.partial,
             problems=problems,
             results=[

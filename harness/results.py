@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from harness.case import Case
 
@@ -12,6 +12,7 @@ TOLERANCE = 1e-4
 """Largest accepted error, relative to the size of the compared terms. One rule for everything."""
 
 Status = Literal["passed", "failed", "known", "not_applicable", "unavailable", "error"]
+WORST_FIRST: tuple[Status, ...] = ("error", "failed", "known", "passed", "not_applicable", "unavailable")
 Mode = Literal["raw", "compat"]
 
 
@@ -20,7 +21,8 @@ class Failure(BaseModel):
 
     property: str  # The property at fault. Under any other property this failure is what blocks it.
     symptom: str  # Stable across cases: no sizes, values or layer numbers.
-    mode: Mode = "raw"
+    mode: WORST_FIRST: tuple[Status, ...] = ("error", "failed", "known", "passed", "not_applicable", "unavailable")
+Mode = "raw"
     where: str | None = None  # The first hook at which TL and HF part, or the hook or accessor at fault.
     claim: str = ""
     detail: str = ""
@@ -43,6 +45,7 @@ class Verdict(BaseModel):
     compared: bool = False
     error: float = 0.0  # The largest error among the comparisons that held.
     skipped: str | None = None  # Why some or all of the claim does not apply.
+    refusals: list[str] = []  # TL's explanations for what it declined.
     rejected: str | None = None  # HF itself cannot build or run the case.
     unavailable: str | None = None  # This environment lacks something.
     harness_error: str | None = None
@@ -86,6 +89,8 @@ class Result(BaseModel):
     examples: int = 0  # Distinct real models on which the comparison was really made.
     max_error: float | None = None  # The largest error among the comparisons that held.
     findings: list[Finding] = []
+    fixed: list[Finding] = []  # From the gate: the base's findings that the head no longer has.
+    planned: list[tuple[Case, Verdict]] = Field([], exclude=True)  # Lets the gate see lost coverage.
 
 
 class Coverage(BaseModel):
@@ -120,12 +125,19 @@ class Shard(BaseModel):
     count: int
 
 
+class Gate(BaseModel):
+    base: str
+    head: str
+    selection: dict[str, str] = {}  # Architecture -> why the change can affect it.
+
+
 class Report(BaseModel):
     version: Literal[1] = 1
     environment: Environment = Environment()
     profile: str = "ci"
     seed: int = 0
     shard: Shard | None = None
+    gate: Gate | None = None
     partial: bool = False
     tolerance: float = TOLERANCE
     problems: list[str] = []  # Reasons, other than the results, why the check could not be made.
@@ -136,7 +148,7 @@ class Report(BaseModel):
         """Each finding once, with the properties that it blocks."""
         unique: dict[str, tuple[Finding, list[str]]] = {}
         for result in self.results:
-            for finding in result.findings:
+            for finding in result.findings + result.fixed:
                 _, blocked = unique.setdefault(finding.name(), (finding, []))
                 if result.property != finding.property:
                     blocked.append(result.property)
@@ -149,7 +161,8 @@ class Report(BaseModel):
             reasons.append("the run was interrupted")
         if errors := sum(result.status == "error" for result in self.results):
             reasons.append(f"{errors} checks ended in a harness error")
-        if not any(result.examples or result.findings for result in self.results):
+        nothing_to_check = self.gate is not None and not self.gate.selection
+        if not (nothing_to_check or any(result.examples or result.status == "failed" for result in self.results)):
             reasons.append("nothing was checked")
         return reasons
 

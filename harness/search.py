@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from harness.case import Case
 from harness.results import Failure, Verdict
-from harness.space.knobs import Space
+from harness.space.knobs import HOOK_KNOBS, Space
 from harness.space.scope import Row
 
 T = TypeVar("T")
@@ -64,7 +64,8 @@ class Search:
             triggers = []
             for failure in (yield from self._ask(row)).failures:
                 triggers.append((yield from self._explain(row, failure)))
-            detour = _without_triggers(row, triggers, turn)
+            # Changing only how hooks are exercised would ask another question, not uncover more of this one.
+            detour = _without_triggers(row, [t for t in triggers if not t.keys() <= HOOK_KNOBS], turn)
             if detour == row:
                 return
             row = detour
@@ -91,6 +92,7 @@ class Search:
             if trigger.items() <= row.items():
                 return trigger
         guesses = [{name: row[name] for name in trigger} for trigger in alike if trigger.keys() <= row.keys()]
+        guesses += [known.trigger for known in self.found if known.trigger.items() <= row.items()]
         trigger, smallest = yield from self._shrink(row, failure, [{}, *guesses])
         for candidate, witness in ((trigger, smallest), (row, failure)):
             case = self.space.case(candidate)
@@ -146,9 +148,8 @@ class Driver:
             del self._verdicts[next(iter(self._verdicts))]
         return known
 
-    def recall(self, case: Case) -> Verdict | None:
-        """Any remembered verdict on the case."""
-        return next(iter(self._verdicts.get(case.model_dump_json(), {}).values()), None)
+    def recall(self, case: Case) -> dict[str, Verdict]:
+        return self._verdicts.get(case.model_dump_json(), {})
 
     def run(self, askers: dict[str, Asking[T]]) -> dict[str, T]:
         returned: dict[str, T] = {}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import platform
 from collections.abc import Iterator, Sequence
-from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapt
 from harness import catalog, released
 from harness.campaign import Campaign, unavailable
 from harness.case import Case
-from harness.claims import import_file, load_claims, select_claims
+from harness.claims import Claim, import_file, load_claims, select_claims
 from harness.errors import UsageError
 from harness.ledger import Ledger, ledger_for
 from harness.limits import TooLargeError, require_small
@@ -31,7 +31,7 @@ from harness.shards import dearest_first, share
 from harness.space.knobs import Space
 from harness.space.plan import plan
 from harness.standalone import remote_classes
-from harness.tasks import Survey
+from harness.tasks import Survey, Turn
 
 
 class UnavailableError(Exception):
@@ -39,10 +39,17 @@ class UnavailableError(Exception):
 
 
 class Session:
-    def __init__(self, options: Options, ledger: Ledger | None = None) -> None:
+    def __init__(
+        self,
+        options: Options,
+        ledger: Ledger | None = None,
+        adapter: type | None = None,
+        extra_claims: Sequence[Claim] = (),
+    ) -> None:
         self.options = options
         self.ledger = ledger or ledger_for(options)
-        self.claims = load_claims(options.plugin)
+        self._adapter = adapter or (_load_adapter(options.adapter) if options.adapter else None)
+        self.claims = load_claims(options.plugin) | {claim.name: claim for claim in extra_claims}
         self.properties = select_claims(options.property, self.claims)
         self.adapters = catalog.registry()
         self._remote = dict(map(self._parse_remote, options.remote_code))
@@ -50,22 +57,26 @@ class Session:
         self._released = released.read_config(self._start) if self._start else None
         self.selected, self.named = self._select()
 
+    def add_claim(self, claim: Claim) -> None:
+        self.claims[claim.name] = claim
+        self.properties = select_claims(self.options.property, self.claims)
+
     def _parse_remote(self, text: str) -> tuple[str, str]:
         key, _, source = text.partition("=")
         if not key or not source:
             raise UsageError(f"--remote-code {text}: expected KEY=FOLDER_OR_REPO[@REVISION]")
-        return (key if self.options.adapter else catalog.select([key], self.adapters)[0][0]), source
+        return (key if self._adapter else catalog.select([key], self.adapters)[0][0]), source
 
     def _select(self) -> tuple[list[str], list[str]]:
         patterns = list(self.options.arch)
         known = [*self.adapters, *self._remote]
         if self._released is not None and not patterns:
             patterns = [released.key_for(self._released, known, str(self._start))]
-        if self.options.adapter:
+        if self._adapter:
             if len(patterns) != 1:
                 raise UsageError("--adapter needs exactly one --arch: the HF class that the adapter wraps")
             key = catalog.select_one(patterns[0], known)
-            self.adapters[key] = _load_adapter(self.options.adapter)
+            self.adapters[key] = self._adapter
             return [key], [key]
         return catalog.select(patterns or ["*"], self.adapters)
 
@@ -130,6 +141,8 @@ class Session:
     @contextlib.contextmanager
     def registered(self, key: str) -> Iterator[None]:
         """Put the adapter under test in TL's registry, and leave the registry as it was."""
+        if key not in self.adapters:
+            raise UnavailableError(f"this TransformerLens has no adapter for {key}")
         before = catalog.registry().get(key)
         ArchitectureAdapterFactory.register_adapter(key, self.adapters[key])
         try:
@@ -144,8 +157,7 @@ class Session:
     def sandbox(self, key: str) -> Iterator[tuple[Origin, Sandbox]]:
         with self.registered(key):
             origin = self.origin(key)
-            if self.options.adapter:
-                origin.adapter_under_test = self.adapters[key]
+            origin.adapter_under_test = self._adapter
             with Sandbox(origin, self.claims, self.options.case_timeout) as sandbox:
                 yield origin, sandbox
 
@@ -160,13 +172,17 @@ class Session:
             checkable = [name for name in names if origin.has_model or not self.claims[name].needs_model]
             yield Campaign(origin, space, names, checkable, sandbox, self.ledger, self._requires(key)), space
 
-    def check(self, key: str, names: Sequence[str] | None = None) -> Iterator[Outcome]:
-        names = names or self.properties
+    def check(
+        self, key: str, names: Sequence[str] | None = None, turn: Turn | None = None
+    ) -> Iterator[Outcome]:
+        """The profile's search, or with `turn` one slice of an open-ended one."""
+        names, options = names or self.properties, self.options
+        seed = turn.seed if turn else options.seed
         try:
-            with self.campaign(key, names, self.options.seed) as (campaign, space):
-                profile = "smoke" if self.options.checkpoint else self.options.profile
-                yield from campaign.explore(plan(space, profile, self.options.seed))
-                if not self.options.checkpoint:
+            with self.campaign(key, names, seed) as (campaign, space):
+                rows = plan(space, "smoke" if options.checkpoint else options.profile, seed)
+                yield from campaign.explore(rows, turn.seconds if turn else math.inf)
+                if not (turn or options.checkpoint):
                     campaign.try_pinned_cases()
                 yield campaign.outcome()
         except UnavailableError as error:
@@ -175,7 +191,8 @@ class Session:
     def _requires(self, key: str) -> dict[str, str]:
         options = self.options
         given = {
-            "--adapter": options.adapter,
+            "--adapter": options.adapter
+            or (self._adapter and f"{inspect.getfile(self._adapter)}:{self._adapter.__name__}"),
             "--remote-code": f"{key}={self._remote[key]}" if key in self._remote else None,
             "--checkpoint": options.checkpoint,
         }
@@ -186,8 +203,6 @@ class Session:
         for key in dict.fromkeys(case.architecture for case, _ in cases):
             mine = {index: pair for index, pair in enumerate(cases) if pair[0].architecture == key}
             try:
-                if key not in self.adapters:
-                    raise UnavailableError(f"this TransformerLens has no adapter for {key}")
                 with self.sandbox(key) as (origin, sandbox):
                     driver = Driver(sandbox)
                     for index, (case, name) in mine.items():
@@ -214,11 +229,6 @@ class Session:
             return verdict.model_copy(update={"failures": failures})
 
         return driver.run({name: confirmed()})[name]
-
-
-@cache
-def open_session(options: Options) -> Session:
-    return Session(options)
 
 
 def _load_adapter(text: str) -> type:

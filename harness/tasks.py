@@ -1,12 +1,19 @@
 """What a pool worker can be asked to do. Importing this module imports no torch; running a task does."""
 
+import traceback
 from collections.abc import Iterator
+from functools import cache
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
 from harness.case import Case
+from harness.errors import UsageError
 from harness.options import Options
 from harness.results import Environment, Outcome, Verdict
+
+if TYPE_CHECKING:
+    from harness.session import Session
 
 
 class Survey(BaseModel):
@@ -19,21 +26,42 @@ class Survey(BaseModel):
     adapters: dict[str, list[str]]  # Every registry key -> "module:Class" of its adapter and the bases.
 
 
+class Turn(BaseModel):
+    """One slice of fuzzing."""
+
+    seed: int
+    seconds: float
+
+
+@cache
+def _session(options: Options) -> "Session":
+    try:
+        import transformer_lens.factories.architecture_adapter_factory  # noqa: F401
+    except Exception as error:  # The tree under test may be broken in any way.
+        place = getattr(error, "filename", None) or traceback.extract_tb(error.__traceback__)[-1].filename
+        raise UsageError(
+            f"TransformerLens does not import: {type(error).__name__}: {error} (in {place})"
+        ) from error
+    from harness.session import Session
+
+    return Session(options)
+
+
 def survey(options: Options) -> Iterator[Survey]:
-    from harness.session import open_session
-
-    yield open_session(options).survey()
+    yield _session(options).survey()
 
 
-def check_architecture(options: Options, key: str) -> Iterator[Outcome]:
+def match_architectures(patterns: tuple[str, ...], keys: list[str]) -> Iterator[tuple[list[str], list[str]]]:
+    from harness import catalog
+
+    yield catalog.select(patterns, keys)
+
+
+def check_architecture(options: Options, key: str, turn: Turn | None = None) -> Iterator[Outcome]:
     """Yield the results so far after each new finding, and the finished ones last."""
-    from harness.session import open_session
-
-    yield from open_session(options).check(key)
+    yield from _session(options).check(key, turn=turn)
 
 
 def run_cases(options: Options, cases: list[tuple[Case, str]]) -> Iterator[list[Verdict]]:
     """One verdict for each (case, property)."""
-    from harness.session import open_session
-
-    yield open_session(options).run_cases(cases)
+    yield _session(options).run_cases(cases)

@@ -14,8 +14,10 @@ def finding_text(finding: Finding, blocked: list[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """An adapter's error message must not steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", lambda match: repr(match[0])[1:-1], text)
+    """An adapter's error message must not steer the terminal, or break XML."""
+    return re.sub(
+        r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\ufffe\uffff]", lambda match: repr(match[0])[1:-1], text
+    )
 
 
 def summary(report: Report) -> str:
@@ -31,16 +33,14 @@ def summary(report: Report) -> str:
         if known
         else [],
         "Remarks": wording.remarks(report),
-        "Already there": [
-            f"{wording.title(f)} ({f.symptom})" for f, _ in findings if f.change == "already_there"
-        ],
-        "Fixed": [f"{wording.title(f)} ({f.symptom})" for f, _ in findings if f.change == "fixed"],
-        "Harness errors": [
-            f"{r.architecture} {r.property}: {r.reason}" for r in report.results if r.status == "error"
-        ],
+        "Already there": wording.changed(report, "already_there"),
+        "Fixed": wording.changed(report, "fixed"),
+        "Harness errors": wording.errors(report),
         "New findings": [
             finding_text(finding, blocked) + "\n" for finding, blocked in findings if finding.is_new()
         ],
     }
     blocks = [f"== {name} ==\n" + "\n".join(lines).rstrip() for name, lines in sections.items() if lines]
-    return printable("\n\n".join([*blocks, f"{wording.tally(report)}\n{wording.verdict(report)}"]))
+    return printable(
+        "\n\n".join([*blocks, *[wording.tally(report)] * bool(report.results), wording.verdict(report)])
+    )

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from typing import Any, get_args
 
-from harness.results import Environment, Finding, Report, Status
+from harness.results import Environment, Finding, Gate, Report, Status
 
 
 def header(environment: Environment) -> str:
@@ -73,6 +73,25 @@ def unchecked(report: Report) -> list[tuple[str, str, list[str]]]:
     return [(names, reason, architectures) for (names, reason), architectures in sorted(groups.items())]
 
 
+def selection(gate: Gate) -> list[str]:
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    for key, reason in gate.selection.items():
+        by_reason[reason].append(key)
+    return [f"selected because {reason}: {', '.join(keys)}" for reason, keys in by_reason.items()]
+
+
+def changed(report: Report, change: str) -> list[str]:
+    return [
+        f"{title(f)} ({f.symptom}{f' at {f.where}' if f.where else ''})"
+        for f, _ in report.findings()
+        if f.change == change
+    ]
+
+
+def errors(report: Report) -> list[str]:
+    return [f"{r.architecture} {r.property}: {r.reason}" for r in report.results if r.status == "error"]
+
+
 def remarks(report: Report) -> list[str]:
     """Things worth knowing that do not fail the run."""
     lines = []
@@ -91,5 +110,7 @@ def remarks(report: Report) -> list[str]:
 def verdict(report: Report) -> str:
     if obstacles := report.obstacles():
         return f"The check could not be completed: {'; '.join(obstacles)}."
+    if report.gate and not report.gate.selection:
+        return "The change affects no architecture, so there is nothing to check."
     new = sum(finding.is_new() for finding, _ in report.findings())
     return f"{new} new finding{'s' * (new != 1)}." if new else "Nothing new."

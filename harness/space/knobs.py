@@ -38,6 +38,8 @@ _SETTINGS: dict[str, Draw] = {
     ),
 }
 
+HOOK_KNOBS = {"edit", "hook_flags"}
+
 
 class Space:
     def __init__(

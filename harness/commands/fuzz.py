@@ -1,0 +1,112 @@
+"""`lenscheck fuzz`."""
+
+import argparse
+import dataclasses
+import random
+import textwrap
+
+from harness import saved, tasks
+from harness.errors import UsageError
+from harness.fuzzing import Schedule
+from harness.ledger import ledger_for
+from harness.merging import merged_turns
+from harness.options import Options, add_options, add_workers, seconds
+from harness.pool import Pool, events
+from harness.progress import Ticker
+from harness.recorder import Recorder
+from harness.reports import terminal, wording
+from harness.results import Coverage, Finding, Outcome, Report, Result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--time", type=seconds, default=60.0, metavar="SECONDS", help="how long (default: 60)"
+    )
+    add_options(parser.add_argument)
+    add_workers(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    options = Options.parsed(arguments)
+    if arguments.lenscheck_seed is None:  # A second run should see new cases.
+        options = dataclasses.replace(options, seed=random.randrange(1_000_000))
+    recorder = Recorder(options)
+    totals: dict[str, Outcome] = {}
+    selected: list[str] = []
+    with recorder.interruptible(), Pool(arguments.workers) as pool:
+        survey = pool.call(tasks.survey, options)
+        recorder.begin(survey)
+        selected = random.Random(options.seed).sample(survey.selected, len(survey.selected))
+        print(
+            f"{wording.header(survey.environment)}\nfuzzing for {arguments.time:g} s, seed {options.seed}",
+            flush=True,
+        )
+        for outcome in _retry_saved(pool, options, survey):
+            key = outcome.coverage.architecture
+            totals[key] = merged_turns(totals.get(key), outcome)
+            recorder.add(totals[key])
+        schedule = Schedule(selected, arguments.workers, arguments.time, options.seed)
+
+        def submit(count: int) -> None:
+            for key, turn in schedule.take(count):
+                pool.submit(key, tasks.check_architecture, options, key, turn)
+
+        submit(arguments.workers)
+        with Ticker(None) as ticker:
+            for event in events(pool):
+                if event.done:
+                    submit(1)
+                    continue
+                so_far = merged_turns(totals.get(event.tag), event.value)
+                ticker.found(recorder.add(so_far))
+                if so_far.finished:
+                    totals[event.tag] = so_far
+                    ticker.finished(so_far)
+                    if not any(result.examples for result in so_far.results):
+                        schedule.drop(event.tag)
+    report = recorder.report()
+    print(f"{_coverage(report, selected)}\n\n{terminal.summary(report)}")
+    recorder.write(report)
+    return report.exit_status()
+
+
+def _retry_saved(pool: Pool, options: Options, survey: tasks.Survey) -> list[Outcome]:
+    """Saved failures go first. Those that still fail are findings of this run too."""
+    findings: list[Finding] = []
+    for path in sorted((options.output_folder() / "findings").glob("*.json")):
+        try:
+            finding = saved.read_case(path)
+        except UsageError as error:
+            raise UsageError(f"{error}; move it away to go on") from error
+        wanted = finding.architecture in survey.selected and finding.property in survey.properties
+        if wanted and not saved.missing_options(finding, options):
+            findings.append(finding)
+    if not findings:
+        return []
+    verdicts = pool.call(tasks.run_cases, options, [(finding.case, finding.property) for finding in findings])
+    ledger, outcomes = ledger_for(options), []
+    for finding, verdict in zip(findings, verdicts, strict=True):
+        if failure := saved.recurrence(finding, verdict):
+            known = ledger.entry_for(finding.case, failure)
+            result = Result(
+                architecture=finding.architecture,
+                property=finding.property,
+                status="known" if known else "failed",
+                findings=[finding.model_copy(update=dict(failure) | {"known": known})],
+            )
+            outcomes.append(Outcome(results=[result], coverage=Coverage(architecture=finding.architecture)))
+    print(f"saved failures: {len(outcomes)} of {len(findings)} still fail", flush=True)
+    return outcomes
+
+
+def _coverage(report: Report, selected: list[str]) -> str:
+    lines = ["== Covered =="]
+    for coverage in (coverage for coverage in report.coverage if coverage.drawn):
+        moved, unmoved = coverage.moved_knobs, coverage.unmoved_knobs
+        lines.append(
+            f"{coverage.architecture}: {coverage.drawn} cases, {len(moved)} of {len(moved + unmoved)} knobs moved;"
+            f" never moved: {', '.join(unmoved) or 'none'}"
+        )
+    if unreached := sorted(set(selected) - {coverage.architecture for coverage in report.coverage}):
+        lines.append(textwrap.fill(f"not reached in time: {', '.join(unreached)}", 110))
+    return "\n".join(lines)
