@@ -105,16 +105,18 @@ def stream_is_additive(specimen: Specimen) -> bool:
     return all(kept) and len(kept) <= len(names)
 
 
-def hf_ignores(specimen: Specimen, hook: str, value: Tensor | None, edit: Callable[[Tensor], Tensor]) -> bool:
-    """Whether the same edit, made in HF's own model, leaves its output alone too."""
+def hf_responds(
+    specimen: Specimen, hook: str, value: Tensor | None, edit: Callable[[Tensor], Tensor]
+) -> bool:
+    """Whether the same edit, made in HF's own model, changes its output."""
     paths = components(specimen)
     name, _, kind = hook.rpartition(".")
     while name:
         changed = _edit_in_hf(specimen, paths[name], kind, value, edit) if name in paths else None
         if changed is not None:
-            return not changed
+            return changed
         name, kind, value = name.rpartition(".")[0], "", None  # HF never calls it; ask about its parent.
-    return hook.partition(".")[0] in paths  # HF runs no part of the component on this input.
+    return hook.partition(".")[0] not in paths  # Otherwise HF runs no part of the component on this input.
 
 
 def _edit_in_hf(

@@ -52,7 +52,7 @@ class Campaign:
                 self._planned[name].append((case, verdicts[name]))
             verdict = next(iter(verdicts.values()), None)
             self._coverage.drawn += 1
-            if verdict and verdict.rejected:
+            if verdict and verdict.rejected and self._origin.has_model:
                 self._coverage.rejected += 1
                 self._coverage.rejection = self._coverage.rejection or verdict.rejected
             elif verdict and not verdict.unavailable:

@@ -9,6 +9,7 @@ from typing import Any
 
 import transformers
 from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
+from transformer_lens.model_bridge.sources.transformers import get_hf_model_class_for_architecture
 from transformers.models.auto import modeling_auto
 
 from harness.errors import UsageError
@@ -47,8 +48,12 @@ def class_name_for(key: str, adapters: dict[str, type]) -> str | None:
     )
 
 
-def model_class_for(name: str) -> Any:
-    return getattr(transformers, name)
+def model_class_for(name: str, as_tl_loads_it: bool = True) -> Any:
+    """A key without a task head names a kind of checkpoint, and TL chooses the class that it loads into."""
+    named = getattr(transformers, name)
+    if as_tl_loads_it and name.endswith(("Model", "ForPreTraining")):
+        return get_hf_model_class_for_architecture(name)._model_mapping.get(named.config_class, named)
+    return named
 
 
 def _plain(name: str) -> str:

@@ -50,14 +50,21 @@ def by_kind(hooks: list[str]) -> dict[str, list[str]]:
     return kinds
 
 
-def culprits(kinds: list[list[str]], holds: Callable[[list[str]], bool]) -> Iterator[list[str]]:
-    """The smallest groups of hooks on which `holds` fails, found by bisection."""
-    together = [hook for kind in kinds for hook in kind]
+def culprits(hooks: list[str], holds: Callable[[list[str]], bool]) -> Iterator[tuple[list[str], list[str]]]:
+    """For each family of hooks (such as every `hook_scale`) on which `holds` fails: its first guilty kind, and it."""
+    families: dict[str, list[str]] = {}
+    for hook in hooks:
+        families.setdefault(hook.rpartition(".")[2], []).append(hook)
+    for family in _bisect(list(families.values()), holds):
+        yield next((kind for kind in by_kind(family).values() if not holds(kind)), family), family
+
+
+def _bisect(groups: list[list[str]], holds: Callable[[list[str]], bool]) -> list[list[str]]:
+    together = [hook for group in groups for hook in group]
     if holds(together):
-        return
-    middle = len(kinds) // 2
-    found = [*culprits(kinds[:middle], holds), *culprits(kinds[middle:], holds)] if middle else []
-    yield from found or [together]
+        return []
+    middle = len(groups) // 2
+    return (_bisect(groups[:middle], holds) + _bisect(groups[middle:], holds) if middle else []) or [together]
 
 
 def doubtful_hooks(specimen: Specimen, hooks: list[str], in_place: bool) -> dict[str, Tensor | None]:

@@ -8,7 +8,7 @@ _LIBRARIES = re.compile(r"[/\\](site|dist)-packages[/\\](?!transformer_lens[/\\]
 _HARNESS = (str(Path(__file__).parent), str(Path(__file__).parent.with_name("properties")))
 _EXPLAINS = re.compile(
     r"not (yet )?(support|implement|defined|available)|unsupported|only (support|defined|works)|supports? only"
-    r"|requires|needs|cannot (attribute|be mapped|refactor)|can't refactor|incompatible|exposes no|has no "
+    r"|requires|needs|cannot (attribute|be mapped|refactor|split)|; use |can't refactor|incompatible|exposes no|has no "
     r"|no such parameter|does not know how|would not be the model's|is undefined|shouldn't refactor",
     re.IGNORECASE,
 )
@@ -22,7 +22,9 @@ def refusal(error: BaseException, anticipated: bool) -> str | None:
     """
     frame = traceback.extract_tb(error.__traceback__)[-1]
     message = " ".join(str(error.args[0] if error.args else "").split())
-    deliberate = (frame.line or "").startswith(("raise", "assert")) and _is_under_test(frame)
+    deliberate = _is_under_test(frame) and (
+        isinstance(error, AssertionError) or (frame.line or "").startswith("raise")
+    )
     if not deliberate or len(message.split()) < 3:
         return None
     if isinstance(error, NotImplementedError) or (anticipated and _EXPLAINS.search(message)):

@@ -21,8 +21,7 @@ class Failure(BaseModel):
 
     property: str  # The property at fault. Under any other property this failure is what blocks it.
     symptom: str  # Stable across cases: no sizes, values or layer numbers.
-    mode: WORST_FIRST: tuple[Status, ...] = ("error", "failed", "known", "passed", "not_applicable", "unavailable")
-Mode = "raw"
+    mode: Mode = "raw"
     where: str | None = None  # The first hook at which TL and HF part, or the hook or accessor at fault.
     claim: str = ""
     detail: str = ""
@@ -162,7 +161,9 @@ class Report(BaseModel):
         if errors := sum(result.status == "error" for result in self.results):
             reasons.append(f"{errors} checks ended in a harness error")
         nothing_to_check = self.gate is not None and not self.gate.selection
-        if not (nothing_to_check or any(result.examples or result.status == "failed" for result in self.results)):
+        if not (
+            nothing_to_check or any(result.examples or result.status == "failed" for result in self.results)
+        ):
             reasons.append("nothing was checked")
         return reasons
 

@@ -1,6 +1,6 @@
 """One property's search: run a row, shrink each failure, then step around it and look again.
 
-A search asks for verdicts by yielding cases. It sees only its own verdicts, so its results cannot depend
+A search asks for a verdict by yielding a case and a property. It sees only what it asks for, so its results cannot depend
 on which other properties run, and searches that ask for the same case share one model.
 """
 
@@ -16,7 +16,7 @@ from harness.space.knobs import HOOK_KNOBS, Space
 from harness.space.scope import Row
 
 T = TypeVar("T")
-Asking = Generator[Case, Verdict, T]
+Asking = Generator[tuple[Case, str], Verdict, T]
 Evaluator = Callable[[Case, Sequence[str]], dict[str, Verdict]]
 
 NEAR_MISS = 1e-2
@@ -36,7 +36,7 @@ def confirm(case: Case, failure: Failure) -> Asking[bool]:
     if failure.error is None or case.loader == "adapter":
         return True
     for dtype in ("float64", "float32") if failure.error < NEAR_MISS else ("float32",):
-        verdict = yield case.model_copy(update={"dtype": dtype, "nudge": _NUDGE})
+        verdict = yield case.model_copy(update={"dtype": dtype, "nudge": _NUDGE}), failure.property
         if any(again.signature()[:2] == failure.signature()[:2] for again in verdict.failures):
             return True
         if verdict.compared and not any(other.error is None for other in verdict.failures):
@@ -72,7 +72,7 @@ class Search:
 
     def _ask(self, row: Row) -> Asking[Verdict]:
         case = self.space.case(row)
-        verdict = yield case
+        verdict = yield case, self.name
         if verdict.compared:
             self.models.add(hash((repr(case.plainly_loaded().config), case.weight_seed, case.final_norm)))
         summary = self.summary
@@ -82,7 +82,8 @@ class Search:
         return verdict
 
     def _recurs(self, row: Row, failure: Failure) -> Asking[Failure | None]:
-        verdict = yield from self._ask(row)
+        """Asks only the property at fault, which for a blocked search is the cheaper one."""
+        verdict = yield self.space.case(row), failure.property
         return next((again for again in verdict.failures if again.signature() == failure.signature()), None)
 
     def _explain(self, row: Row, failure: Failure) -> Asking[Row]:
@@ -153,11 +154,14 @@ class Driver:
 
     def run(self, askers: dict[str, Asking[T]]) -> dict[str, T]:
         returned: dict[str, T] = {}
-        waiting: dict[str, Case] = {}
+        waiting: dict[str, tuple[str, Case, str]] = {}
 
         def advance(name: str, verdict: Verdict | None) -> None:
             try:
-                waiting[name] = next(askers[name]) if verdict is None else askers[name].send(verdict)
+                case, asked = next(askers[name]) if verdict is None else askers[name].send(verdict)
+                while asked in (known := self.recall(case)):
+                    case, asked = askers[name].send(known[asked])
+                waiting[name] = (case.model_dump_json(), case, asked)
             except StopIteration as stop:
                 waiting.pop(name, None)
                 returned[name] = stop.value
@@ -166,13 +170,12 @@ class Driver:
             advance(name, None)
         while waiting:
             groups: dict[str, list[str]] = {}
-            for name, case in waiting.items():
-                groups.setdefault(case.model_dump_json(), []).append(name)
-            # Answer from memory first, and the largest group last: stragglers may yet join it.
-            key = min(
-                groups, key=lambda k: (not set(groups[k]) <= self._verdicts.get(k, {}).keys(), len(groups[k]))
-            )
-            verdicts = self.verdicts(waiting[groups[key][0]], groups[key])
-            for name in groups[key]:
-                advance(name, verdicts[name])
+            for name, (key, _, _) in waiting.items():
+                groups.setdefault(key, []).append(name)
+            # The group that asks for most goes last: stragglers may yet join it.
+            group = min(groups.values(), key=lambda names: len({waiting[name][2] for name in names}))
+            asked = {name: waiting[name][2] for name in group}
+            verdicts = self.verdicts(waiting[group[0]][1], list(dict.fromkeys(asked.values())))
+            for name in group:
+                advance(name, verdicts[asked[name]])
         return returned

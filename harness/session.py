@@ -112,7 +112,7 @@ class Session:
             return Native(key)
         if name := catalog.class_name_for(key, self.adapters):
             try:
-                return Origin(key, catalog.model_class_for(name))
+                return Origin(key, catalog.model_class_for(name, self._adapter is None))
             except (ImportError, AttributeError) as error:
                 raise UnavailableError(f"transformers cannot import {name}: {error}") from error
         reason = (
@@ -222,7 +222,7 @@ class Session:
             return Verdict(rejected=str(error))
 
         def confirmed() -> Asking[Verdict]:
-            verdict = yield case
+            verdict = yield case, name
             failures = []
             for failure in verdict.failures:
                 failures += [failure] if (yield from confirm(case, failure)) else []

@@ -30,7 +30,12 @@ class Specimen:
         self.shared: dict[Any, Any] = {}  # Work that several properties need, for the current mode.
         self._bridge: Any = None
         self._processed = False
-        if origin.has_model:
+        self.settled: set[tuple[str, str]] = (
+            set()
+        )  # (probe, hook) pairs that need no second look in the next mode.
+        if isinstance(origin, AdapterOnly):
+            self._adapter = origin.adapter(case)
+        else:
             self._take_references()
 
     def _take_references(self) -> None:
@@ -66,14 +71,18 @@ class Specimen:
             if path == self.head:
                 self._head_output = result.clone()
                 self.norm_feeds_head = bool(normed) and constant_ratio(args[0], normed[-1]) is not None
+            elif not (args and torch.is_tensor(args[0]) and torch.is_tensor(result)):
+                return
             elif isinstance(module, nn.Embedding):
                 matches = [
-                    t for t in unembedded if args and t.shape == args[0].shape and (t == args[0]).any()
+                    t
+                    for t in unembedded
+                    if t.numel() == args[0].numel() and (t.flatten() == args[0].flatten()).any()
                 ]
                 if matches and module.num_embeddings > int(matches[0].max()):
                     unembedded[:] = [t for t in unembedded if t is not matches[0]]
                     self.embeddings += [] if path in self.embeddings else [path]
-            elif args and torch.is_tensor(result):
+            else:
                 self.final_norm, self.hf_resid = path, args[0].clone()
                 normed[:] = [result]
 
@@ -126,7 +135,7 @@ class Specimen:
 
     @property
     def adapter(self) -> Any:
-        return self.origin.adapter(self.case) if isinstance(self.origin, AdapterOnly) else self.bridge.adapter
+        return self.bridge.adapter if self.origin.has_model else self._adapter
 
     @cached_property
     def logits(self) -> Tensor:

@@ -8,7 +8,7 @@ from harness.checks import Check
 from harness.claims import claim
 from harness.specimen import Specimen
 
-# The projection's name in a block -> the sublayer that owns its accessors, and their names.
+# A projection's name in its sublayer -> its accessors.
 _PROJECTIONS = {
     "q": ("W_Q", "b_Q"),
     "k": ("W_K", "b_K"),
@@ -37,6 +37,8 @@ def accessors_give_projection(
         cache[f"{owner}.{part}.hook_out"],
     )
     w, b = getattr(module, weight), getattr(module, bias, None)
+    if part == "q" and y.numel() * len(w[0]) == 2 * x.numel() * w[:, 0].numel():
+        y = y.reshape(-1, 2, w.shape[-1])[:, 0]  # This projection also makes each head's output gate.
     w = w.flatten(0, 1) if part == "o" else w.permute(1, 0, 2).flatten(1) if part in "qkv" else w
     return (x.reshape(-1, len(w)) @ w + (0 if b is None else b.flatten())).flatten(), y.flatten()
 
@@ -51,6 +53,12 @@ def stack_is_the_layers(bridge: Any, owners: list[str], name: str) -> tuple[Tens
 def embedding_is_hfs(bridge: Any, hf: Any, embeddings: list[str]) -> tuple[Tensor, Tensor]:
     """The raw W_E is HF's own embedding weight."""
     return bridge.W_E, hf.get_submodule(embeddings[0]).weight
+
+
+def _hf_depth(hf: Any) -> list[int]:
+    """A model that loops over its blocks counts each pass as a layer."""
+    depth = getattr(getattr(hf, "config", None), "num_hidden_layers", None)
+    return [depth] if depth else []
 
 
 def _real_sizes(specimen: Specimen, owners: list[str]) -> dict[str, list[int]]:
@@ -70,11 +78,11 @@ def _real_sizes(specimen: Specimen, owners: list[str]) -> dict[str, list[int]]:
     stacks = [name.partition(".")[0] for name in names]
     sizes = {
         "d_model": [cached[f"{name}.hook_out"].shape[-1] for name in names if f"{name}.hook_out" in cached],
-        "n_layers": [*map(stacks.count, stacks), len(names)],
+        "n_layers": [*map(stacks.count, stacks), len(names), *_hf_depth(specimen.hf)],
         "n_heads": list(heads.values()),
         "d_head": list(d_head.values()),
         "n_key_value_heads": [
-            width // d_head[owner] for owner, width in widths("v.hook_out") if owner in d_head
+            width // d_head[owner] for owner, width in widths("v.hook_out", "k.hook_out") if owner in d_head
         ],
         "d_mlp": [width for _, width in widths("out.hook_in")],
         "d_vocab": [specimen.hf.get_submodule(path).num_embeddings for path in specimen.embeddings],
@@ -101,6 +109,9 @@ def test_config_shapes(specimen: Specimen, check: Check) -> None:
             check(embedding_is_hfs, where="W_E", exact=True)
     for part, (weight, bias) in _PROJECTIONS.items():
         having = [o for o in owners if part in _OWNERS[o.rpartition(".")[2]].split()]
+        having = [
+            o for o in having if part != "gate" or f"{o}.in.hook_in" in cached
+        ]  # Elsewhere it is a router.
         held = [
             f"{owner}.{part}.hook_in" in cached
             and check(

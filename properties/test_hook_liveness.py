@@ -1,18 +1,22 @@
 import warnings
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from harness.anatomy import hf_ignores
+from harness.anatomy import hf_responds
 from harness.checks import Check
 from harness.claims import claim
 from harness.hooks import by_kind, doubtful_hooks, offered_hooks
 from harness.specimen import Specimen
 from harness.standalone import wave
+from harness.tolerance import hf_alone
 
 
 def edited(value: Tensor) -> Tensor:
-    return value + 3 * wave(value.shape).to(value) if value.is_floating_point() else (value == 0).to(value)
+    if value.is_floating_point():
+        return value + 3 * wave(value.shape).to(value)
+    return torch.cat([value[..., :-1], (value[..., -1:] == 0).to(value)], -1)  # Still a valid index.
 
 
 def edit_reaches_output(
@@ -28,10 +32,12 @@ def edit_reaches_output(
         value.copy_(edited(value))
         return None
 
-    with warnings.catch_warnings(record=True, action="always") as warned:
-        result = bridge.run_with_hooks(x, fwd_hooks=[(name, edit)], **kw).clone()
-    for value, before in reversed(undo):  # The edit may have landed in an input or a buffer.
-        value.copy_(before)
+    try:
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            result = bridge.run_with_hooks(x, fwd_hooks=[(name, edit)], **kw).clone()
+    finally:
+        for value, before in reversed(undo):  # The edit may have landed in an input or a buffer.
+            value.copy_(before)
     told = any(name in str(w.message) or "no effect" in str(w.message) for w in warned or [])
     return float(told or not (result - logits).abs().max() <= 1e-5 * logits.abs().max()), 1.0
 
@@ -45,13 +51,13 @@ def test_hook_liveness(specimen: Specimen, check: Check) -> None:
     in_place = specimen.case.edit == "in_place"
     doubtful = doubtful_hooks(specimen, offered_hooks(specimen, check), in_place)
     check.passed()
-    for same_kind in by_kind(list(doubtful)).values():
-        for name in same_kind:
-
-            def ignored(name: str = name) -> str | None:
-                return "HF ignores the value" if hf_ignores(specimen, name, doubtful[name], edited) else None
-
+    for kind, names in by_kind(list(doubtful)).items():
+        for name in names:
+            if ("liveness", kind) in specimen.settled or ("liveness", name) in specimen.settled:
+                continue
+            excuse = hf_alone(
+                partial(hf_responds, specimen, name, doubtful[name], edited), "HF ignores the value"
+            )
             failures = len(check.verdict.failures)
-            check(edit_reaches_output, name=name, in_place=in_place, where=name, unless=ignored)
-            if len(check.verdict.failures) > failures:
-                break
+            if not check(edit_reaches_output, name=name, in_place=in_place, where=name, unless=excuse):
+                specimen.settled.add(("liveness", kind if len(check.verdict.failures) > failures else name))

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,15 +35,21 @@ def backward_hooks_change_nothing(
         return bridge.run_with_hooks(x, bwd_hooks=idle, **kw).detach(), logits
 
 
+def _holds(check: Check, probe: Any, hooks: list[str]) -> bool:
+    return check.holds(probe, hooks=hooks)
+
+
 @claim()
 def test_hook_neutrality(specimen: Specimen, check: Check) -> None:
     """Caching, switching on gated hooks, and do-nothing forward or backward hooks change nothing."""
     check.require_cache()
-    kinds = list(by_kind(offered_hooks(specimen, check)).values())
+    offered = offered_hooks(specimen, check)
     if specimen.flags and not check(gates_keep_output, where=" ".join(specimen.flags)):
         return
     for probe in (forward_hooks_change_nothing, backward_hooks_change_nothing):
-        for hooks in culprits(kinds, lambda hooks, probe=probe: check.holds(probe, hooks=hooks)):  # type: ignore[misc]
+        unblamed = [hook for hook in offered if (probe.__name__, hook) not in specimen.settled]
+        for hooks, family in culprits(unblamed, partial(_holds, check, probe)):
             check(
                 probe, hooks=hooks, where=hooks[0] if len(by_kind(hooks)) == 1 else "several hooks together"
             )
+            specimen.settled.update((probe.__name__, hook) for hook in family)

@@ -25,11 +25,6 @@ def transform_gives_hfs_logits(
     return comparable(bridge, logits), comparable(bridge, hf_logits)
 
 
-def has_stated_scale(adapter: Any) -> bool:
-    """The adapter can be made."""
-    return hasattr(adapter, "output_logits_scale")
-
-
 @claim(needs=["builds"], needs_model=False)
 def test_logit_scale(specimen: Specimen, check: Check) -> None:
     """apply_output_logits_transform(x) is softcap(x * output_logits_scale()), and applied to the
@@ -39,7 +34,7 @@ def test_logit_scale(specimen: Specimen, check: Check) -> None:
         check.skip("the model has no vocabulary head")
     # A release that states no scale acts on 1.0 in its attributions, which run on processed weights.
     processed = specimen.mode == "compat" and not specimen.case.processing.get("no_processing")
-    if check.run(has_stated_scale, may_refuse=True) or processed or not has_model:
+    if hasattr(specimen.adapter, "output_logits_scale") or processed or not has_model:
         check(transform_is_stated_scale)
     if has_model and specimen.norm_feeds_head:
         check(transform_gives_hfs_logits)
