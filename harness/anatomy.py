@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from harness.specimen import Specimen
 from harness.standalone import centred, output
@@ -126,18 +126,17 @@ def _edit_in_hf(
     calls: list[bool] = []
 
     def edited(tree: Any, sure: bool) -> tuple[Any, bool]:
-        alike = [
-            leaf
-            for leaf in tree_leaves(tree)
-            if torch.is_tensor(leaf)
-            and value is not None
-            and (leaf.numel(), leaf.dtype) == (value.numel(), value.dtype)
-        ]
-        equal = [leaf for leaf in alike if value is not None and agree(leaf.flatten(), value.flatten())]
-        targets = equal or (alike[:1] if sure else [])
-        return tree_map_only(Tensor, lambda t: edit(t) if any(t is u for u in targets) else t, tree), bool(
-            targets
-        )
+        """Edit the tensor that the hook saw: one with its values, or if `sure` of the side, with its size."""
+        leaves, structure = tree_flatten(tree)
+        if value is None:
+            return tree, False
+        kind_of = [(leaf.numel(), leaf.dtype) if torch.is_tensor(leaf) else None for leaf in leaves]
+        alike = [n for n, found in enumerate(kind_of) if found == (value.numel(), value.dtype)]
+        targets = [n for n in alike if agree(leaves[n].flatten(), value.flatten())] or alike * sure
+        if not targets:
+            return tree, False
+        leaves[targets[0]] = edit(leaves[targets[0]])
+        return tree_unflatten(leaves, structure), True
 
     def before(_: Any, args: Any, kwargs: Any) -> Any:
         tree, hit = (

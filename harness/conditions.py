@@ -1,9 +1,12 @@
 """Ledger conditions: comparisons such as `num_key_value_heads < num_attention_heads`. They are never executed."""
 
+import contextlib
 import json
+import math
 import operator
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
@@ -16,25 +19,31 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "has": operator.contains,
 }
 _NAME = r"[A-Za-z_][\w.]*"
-_COMPARISON = re.compile(rf"\s*({_NAME})\s*({'|'.join(_OPERATORS)})\s*(.+?)\s*")
+_PRODUCT = rf"{_NAME}(?:\s*\*\s*(?:{_NAME}|\d+))*"
+_COMPARISON = re.compile(rf"\s*({_PRODUCT})\s*(==|!=|<=|>=|<|>|(?<=\s)has\s)\s*(.+?)\s*")
 _OR = re.compile(r'\s+or\s+(?=(?:[^"]*"[^"]*")*[^"]*$)')
-_CONSTANTS = ("true", "false", "null")
+_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 
 
-def _parse(comparison: str) -> tuple[str, str, str | None, Any]:
-    """The name, the operator, and either the other name or a literal."""
+def _parse(comparison: str) -> tuple[str, str, str]:
     match = _COMPARISON.fullmatch(comparison)
     if not match:
         raise ValueError(f"{comparison!r} is not NAME OPERATOR VALUE with one of {' '.join(_OPERATORS)}")
-    name, sign, right = match.groups()
-    if right.lower() in (*_CONSTANTS, "none"):
-        right = right.lower().replace("none", "null")
-    elif re.fullmatch(_NAME, right):
-        return name, sign, right, None
+    left, sign, right = match.groups()
     try:
-        return name, sign, None, json.loads(right)
+        _value(right, defaultdict(int))
     except ValueError:
         raise ValueError(f"{right} in {comparison!r} is neither a field name nor a JSON value") from None
+    return left, sign.strip(), right
+
+
+def _value(text: str, facts: Mapping[str, Any]) -> Any:
+    if text.lower() in _CONSTANTS:
+        return _CONSTANTS[text.lower()]
+    if not re.fullmatch(_PRODUCT, text):
+        return json.loads(text)
+    factors = [int(name) if name.isdigit() else facts[name] for name in re.split(r"\s*\*\s*", text)]
+    return factors[0] if len(factors) == 1 else math.prod(map(float, factors))
 
 
 def validate(clause: str) -> None:
@@ -44,18 +53,10 @@ def validate(clause: str) -> None:
 
 def holds(clause: str, facts: dict[str, Any]) -> bool:
     """A name that the case lacks makes its comparison false, so a typo cannot widen an entry."""
-    return any(_compares(*_parse(comparison), facts) for comparison in _OR.split(clause))
-
-
-def _compares(name: str, sign: str, other: str | None, literal: Any, facts: dict[str, Any]) -> bool:
     # A bare name also means the language model's field of a multimodal config.
-    for prefix in ("", "text_config."):
-        if prefix + name in facts and (other is None or prefix + other in facts):
-            try:
-                if _OPERATORS[sign](
-                    facts[prefix + name], literal if other is None else facts[prefix + other]
-                ):
-                    return True
-            except TypeError:  # Such as null < 3.
-                continue
+    facts = facts | {name.removeprefix("text_config."): value for name, value in facts.items() if "." in name}
+    for left, sign, right in map(_parse, _OR.split(clause)):
+        with contextlib.suppress(KeyError, TypeError, ValueError):  # Also for null < 3.
+            if _OPERATORS[sign](_value(left, facts), _value(right, facts)):
+                return True
     return False

@@ -116,12 +116,16 @@ class Sandbox:
 
     def _serve(self, connection: Connection) -> None:
         gc.freeze()  # Otherwise each collection walks, and so copies, all that the parent imported.
+        gc.set_threshold(50_000, 5, 5)
         follow_parent()
         faulthandler.disable()
         tempfile.tempdir = self._scratch
         _quieten()
         sys.addaudithook(_forbid_installs)
         torch.set_num_threads(1)
+        torch.backends.mkldnn.enabled = (
+            False  # It compiles a kernel for each new shape, which tiny models never repay.
+        )
         with contextlib.suppress(EOFError):
             while True:
                 case, names, fatal = connection.recv()

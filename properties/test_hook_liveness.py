@@ -2,6 +2,7 @@ import warnings
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from harness.anatomy import hf_responds

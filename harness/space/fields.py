@@ -92,9 +92,9 @@ _BY_NAME: dict[str, Rule] = {
     DEPTH: size(2, rare=[3, 1, 4]),
     "num_decoder_layers": size(lambda c: c.depth, rare=[3, 1]),
     "intermediate_size(_mlp)?|n_inner|d_ff|((en|de)coder_)?ffn_dim|ffn_hidden_size": size(
-        56, lambda c: c.hidden, rare=[20]
+        56, lambda c: c.hidden, rare=[lambda c: c.hidden // 2]
     ),
-    r"\w+_intermediate_size|(expert_)?ffn_hidden_size": size(28, lambda c: c.hidden),
+    r"\w+_intermediate_size|(expert_)?ffn_hidden_size": size(28, lambda c: c.hidden, lambda c: c.hidden // 2),
     "vocab_size": size(59, lambda c: c.hidden),
     r"max_(\w+_)?position_embeddings|n_positions|n_ctx|max_seq_len|context_length|max_target_positions": size(
         64, rare=[lambda c: max(c.hidden, 40)]
