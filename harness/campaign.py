@@ -105,6 +105,7 @@ class Campaign:
     def _result(self, search: Search) -> Result:
         findings, summary = self._findings(search), search.summary
         examples = len(search.models) if self._origin.has_model else 0
+        examples = examples if self._origin.has_drawn_weights else min(examples, 1)
         own = [finding for finding in findings if finding.property == search.name]
         blockers = sorted({finding.property for finding in findings} - {search.name})
         reason = f"{'partly ' if examples else ''}blocked by {', '.join(blockers)}" if blockers else None

@@ -120,7 +120,7 @@ class Sandbox:
         follow_parent()
         faulthandler.disable()
         tempfile.tempdir = self._scratch
-        _quieten()
+        quieten()
         sys.addaudithook(_forbid_installs)
         torch.set_num_threads(1)
         torch.backends.mkldnn.enabled = (
@@ -135,7 +135,7 @@ class Sandbox:
         self._note[:] = json.dumps(step).encode().ljust(_NOTE_SIZE, b"\0")
 
 
-def _quieten() -> None:
+def quieten() -> None:
     """Thousands of models would bury the report in their loading notices."""
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)

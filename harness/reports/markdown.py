@@ -20,7 +20,7 @@ def code_block(source: str, language: str = "python") -> str:
     return f"{fence}{language}\n{source.rstrip()}\n{fence}"
 
 
-def _folded(summary: str, body: str) -> str:
+def folded(summary: str, body: str) -> str:
     return f"<details><summary>{text(summary)}</summary>\n\n{body}\n\n</details>"
 
 
@@ -29,7 +29,7 @@ def _finding(finding: Finding, blocked: list[str]) -> str:
     lines = [
         f"- **{label}:** {text(value)}" for label, value in facts.items() if label not in ("script", "case")
     ]
-    script = [_folded("Script", code_block(finding.script))] if finding.script else []
+    script = [folded("Script", code_block(finding.script))] if finding.script else []
     return "\n\n".join([f"### {text(wording.title(finding))}", "\n".join(lines), *script])
 
 
@@ -57,7 +57,7 @@ def render(report: Report) -> str:
         shown = [f"- {text(line[:300])}" for line in lines[:20]] + ["- and more, in the JSON report"] * (
             len(lines) > 20
         )
-        folds += [_folded(f"{name} ({len(lines)})", "\n".join(shown))] if lines else []
+        folds += [folded(f"{name} ({len(lines)})", "\n".join(shown))] if lines else []
     room = _BUDGET - sum(map(len, parts + folds))
     new = [_finding(finding, blocked) for finding, blocked in findings if finding.is_new()]
     while new and len(new[0]) + 2 < room:

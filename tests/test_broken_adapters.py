@@ -1,0 +1,121 @@
+"""Every property catches at least two planted faults, and shrinks each to its trigger."""
+
+from collections import Counter
+from pathlib import Path
+
+import broken_adapters as broken
+import pytest
+
+from harness.claims import load_claims
+from tools.run_scripts import outcomes
+
+LLAMA, GRANITE, COHERE = "LlamaForCausalLM", "GraniteForCausalLM", "CohereForCausalLM"
+
+# property, architecture, adapter, the config fields and settings that the shrunk case must move
+PLANTED = [
+    ("logit_scale", GRANITE, broken.ScaleOnlyInTransform, "logits_scaling"),
+    ("logit_scale", GRANITE, broken.SameWrongFactor, "logits_scaling"),
+    ("logit_scale", COHERE, broken.ScaleAgainAfterFolding, "logit_scale"),
+    (
+        "logit_scale",
+        "MuseGlimmerForConditionalGeneration",
+        broken.CapsBeforeScaling,
+        "text_config.output_multiplier",
+    ),
+    ("dla_sum", GRANITE, broken.ScaleOnlyInTransform, "logits_scaling"),
+    ("dla_sum", GRANITE, broken.SameWrongFactor, "logits_scaling"),
+    ("dla_sum", COHERE, broken.ScaleAgainAfterFolding, "logit_scale"),
+    ("dla_sum", GRANITE, broken.ScaledDirections, "logits_scaling"),
+    ("dla_sum", LLAMA, broken.HeadsInReverse, ""),
+    ("residual_directions", GRANITE, broken.ScaledDirections, "logits_scaling"),
+    ("residual_directions", COHERE, broken.FoldsScaleIntoRawWeights, "logit_scale"),
+    ("builds", LLAMA, broken.CrashesOnGroupedHeads, "num_key_value_heads"),
+    ("builds", LLAMA, broken.CrashesWhenProcessingBiases, "mlp_bias"),
+    ("hf_parity", LLAMA, broken.FixedEpsilon, "rms_norm_eps"),
+    ("hf_parity", LLAMA, broken.ForcesActivationWhenBooting, "hidden_act loader"),
+    ("hf_parity", LLAMA, broken.ReturnsNan, ""),
+    ("compat_invariance", LLAMA, broken.TransposesSquareWeights, "intermediate_size"),
+    ("compat_invariance", LLAMA, broken.DropsMlpBias, "mlp_bias"),
+    ("residual_sum", GRANITE, broken.EmbeddingWithoutMultiplier, "embedding_multiplier"),
+    ("residual_sum", GRANITE, broken.BlocksWithoutMultiplier, "residual_multiplier"),
+    ("head_sum", LLAMA, broken.HeadsInReverse, ""),
+    ("head_sum", LLAMA, broken.HeadResultsDoubled, ""),
+    ("logit_lens", GRANITE, broken.SameWrongFactor, "logits_scaling"),
+    ("logit_lens", LLAMA, broken.ResidPostIsPre, ""),
+    ("hook_liveness", LLAMA, broken.MlpInputEditsDropped, ""),
+    ("hook_liveness", LLAMA, broken.InPlaceEditsDropped, "edit"),
+    ("hook_neutrality", LLAMA, broken.OtherPathWhenHooked, ""),
+    ("hook_neutrality", LLAMA, broken.OtherPathUnderBackwardHooks, ""),
+    ("kv_cache", LLAMA, broken.ForgetsCache, ""),
+    ("kv_cache", LLAMA, broken.NoRotationWhenDecoding, ""),
+    ("padding", LLAMA, broken.AttendsToPadding, "padding"),
+    ("padding", LLAMA, broken.FirstRowsMaskForAll, ""),
+    ("gradients", LLAMA, broken.DetachedMlp, ""),
+    ("gradients", LLAMA, broken.NanGradient, ""),
+    ("config_shapes", LLAMA, broken.WrongMlpWidth, ""),
+    ("config_shapes", LLAMA, broken.HeadsInReverse, ""),
+]
+
+
+def new_findings(result):
+    return [f for f in result.findings if f.known is None and f.property == result.property]
+
+
+def test_every_property_has_two_planted_faults():
+    counts = Counter(name for name, *_ in PLANTED)
+    assert {name: min(counts[name], 2) for name in load_claims()} == dict.fromkeys(load_claims(), 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "adapter", "trigger"), PLANTED, ids=[f"{p[0]}-{p[2].__name__}" for p in PLANTED]
+)
+def test_planted_fault_is_caught_and_shrunk(check, name, architecture, adapter, trigger):
+    result = check(architecture, name, adapter=adapter, profile="ci" if " " in trigger else "smoke")[name]
+    assert result.status == "failed"
+    assert set(trigger.split()) in [{*finding.config, *finding.settings} for finding in new_findings(result)]
+
+
+def test_each_propertys_script_fails_without_the_harness_and_passes_on_a_sound_adapter(check, tmp_path):
+    first_of_each = {name: (architecture, adapter) for name, architecture, adapter, _ in reversed(PLANTED)}
+    scripts, sound = [], []
+    for name, (architecture, adapter) in first_of_each.items():
+        finding = new_findings(check(architecture, name, adapter=adapter)[name])[0]
+        scripts.append(Path(finding.reproducer))
+        sound.append(tmp_path / f"sound_{name}.py")
+        start = finding.script.index("ArchitectureAdapterFactory.register_adapter")
+        sound[-1].write_text(finding.script[:start] + finding.script[start:].split("\n", 1)[1])
+    results = outcomes(scripts + sound)
+    expected = {name: "KeyError" if name == "builds" else "AssertionError" for name in first_of_each}
+    assert dict(zip(first_of_each, results, strict=False)) == expected
+    assert results[len(scripts) :] == ["passed"] * len(sound)
+
+
+def test_the_report_gives_the_constant_ratio(check):
+    (finding,) = check(GRANITE, "logit_scale", adapter=broken.SameWrongFactor)["logit_scale"].findings
+    assert finding.ratio == pytest.approx(finding.config["logits_scaling"] ** 2, rel=1e-4)
+
+
+def test_a_wrong_forward_pass_is_reported_once_with_its_first_hook(tmp_path):
+    from harness.api import check_architecture
+
+    report = check_architecture(LLAMA, adapter=broken.FixedEpsilon, profile="smoke", out=tmp_path)
+    ((finding, blocked),) = [pair for pair in report.findings() if pair[0].is_new()]
+    assert (finding.property, finding.where) == ("hf_parity", "ln_final.hook_out")
+    assert {"dla_sum", "compat_invariance", "gradients"} <= set(blocked)
+    assert all(result.examples for result in report.results), "the search must step around the fault"
+
+
+def test_one_fault_does_not_mask_another_with_the_same_symptom(check):
+    result = check(LLAMA, "compat_invariance", adapter=broken.TwoFaults, profile="ci")["compat_invariance"]
+    assert {frozenset(f.config) for f in new_findings(result)} == {
+        frozenset({"mlp_bias"}),
+        frozenset({"intermediate_size"}),
+    }
+
+
+def test_a_refusal_is_not_a_pass(tmp_path):
+    from harness.api import check_architecture
+
+    report = check_architecture(LLAMA, adapter=broken.RefusesEverything, profile="smoke", out=tmp_path)
+    assert {result.status for result in report.results} == {"not_applicable"}
+    assert report.exit_status() == 2

@@ -1,0 +1,102 @@
+"""Custom code, released configs and real checkpoints."""
+
+import json
+from pathlib import Path
+
+import pytest
+import transformers
+from broken_adapters import Llama, SameWrongFactor
+from transformer_lens.model_bridge.supported_architectures.minicpm import MiniCPMArchitectureAdapter
+
+from harness.errors import UsageError
+from harness.options import Options
+from harness.session import Session
+from harness.space.plan import plan
+from tools.run_scripts import outcomes
+
+CUSTOM_CODE = str(Path(__file__).parent / "data" / "custom_code")
+
+
+class Toy(Llama):
+    def output_logits_scale(self):
+        return self.cfg.output_multiplier
+
+
+class MiniCPMScaleOnlyInTransform(MiniCPMArchitectureAdapter):
+    def apply_output_logits_transform(self, logits):
+        return logits * self.cfg.d_model / self.cfg.dim_model_base
+
+
+def test_custom_code_builds_real_models_through_both_loaders(check):
+    def scale(adapter):
+        return check("ToyForCausalLM", "logit_scale", adapter=adapter, remote_code=CUSTOM_CODE)["logit_scale"]
+
+    sound = scale(Toy)
+    assert (sound.status, sound.examples) == ("passed", 4)
+    assert {case.loader for case, verdict in sound.planned if verdict.compared} == {"module", "boot"}
+    (finding,) = [finding for finding in scale(Llama).findings if finding.is_new()]
+    assert list(finding.config) == ["output_multiplier"]
+    assert outcomes([Path(finding.reproducer)]) == ["AssertionError"]
+
+
+def test_custom_code_runs_only_when_asked(tmp_path):
+    (tmp_path / "config.json").write_text((Path(CUSTOM_CODE) / "config.json").read_text())
+    (tmp_path / "modeling_toy.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
+    for option in ("config", "checkpoint"):
+        with pytest.raises(UsageError, match="does not support"):
+            Session(Options(**{option: str(tmp_path)}))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_without_its_code_an_adapter_is_still_checked_alone(check):
+    result = check("MiniCPMForCausalLM", "logit_scale", adapter=MiniCPMScaleOnlyInTransform)["logit_scale"]
+    assert (result.status, result.examples) == ("failed", 0)
+
+
+@pytest.fixture
+def released():
+    config = transformers.GraniteConfig(
+        logits_scaling=8.0, hidden_act="gelu", architectures=["GraniteForCausalLM"]
+    )
+    return config.to_json_string()
+
+
+@pytest.mark.parametrize("encode", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")])
+def test_a_released_config_keeps_its_flags_and_loses_its_sizes(tmp_path, released, encode):
+    (tmp_path / "config.json").write_bytes(encode(released))
+    session = Session(Options(config=str(tmp_path)))
+    space = session.space(session.origin(*session.selected), 0)
+    configs = [space.case(row).config for row in plan(space, "ci", 0)]
+    assert {(config["logits_scaling"], config["hidden_act"]) for config in configs} == {(8.0, "gelu")}
+    assert max(config["hidden_size"] for config in configs) == 48
+
+
+def test_a_finding_under_a_released_config_names_the_released_value(tmp_path, released):
+    (tmp_path / "config.json").write_text(released)
+    options = Options(arch=("granite",), config=str(tmp_path), property=("logit_scale",), profile="smoke")
+    *_, outcome = Session(options, adapter=SameWrongFactor).check("GraniteForCausalLM")
+    assert [finding.config for finding in outcome.results[0].findings] == [{"logits_scaling": 8.0}]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:50], "does not parse"),
+        (lambda text: json.dumps(json.loads(text) | {"hidden_size": "wide"}), "hidden_size"),
+        (lambda text: "{}", "name one with --arch"),
+    ],
+)
+def test_a_broken_config_gets_a_one_line_cause(tmp_path, released, damage, message):
+    (tmp_path / "config.json").write_text(damage(released))
+    with pytest.raises(UsageError, match=message) as caught:
+        list(Session(Options(config=str(tmp_path / "config.json"))).check("GraniteForCausalLM"))
+    assert "\n" not in str(caught.value)
+
+
+def test_a_checkpoint_is_checked_with_its_own_weights(tmp_path):
+    origin = Session(Options()).origin("GraniteForCausalLM")
+    origin.build(origin.space(0).case({"logits_scaling": 1})).save_pretrained(tmp_path)
+    options = Options(arch=("granite",), checkpoint=str(tmp_path), property=("dla_sum",))
+    for adapter, status in ((None, "passed"), (SameWrongFactor, "failed")):
+        *_, outcome = Session(options, adapter=adapter).check("GraniteForCausalLM")
+        assert (outcome.results[0].status, outcome.results[0].examples) == (status, 1)

@@ -1,0 +1,60 @@
+"""The real Granite bug, in the release that has it."""
+
+import ast
+from pathlib import Path
+
+from conftest import FIRST_THREE
+from tools.releases import release
+from tools.run_scripts import outcomes
+
+GRANITE = "GraniteForCausalLM"
+
+
+def scale_triggers(result):
+    return {
+        name for f in result["findings"] for name in f["config"] if "scal" in name or "multiplier" in name
+    }
+
+
+def test_the_scale_bug_is_found_in_4_3_0_and_only_where_it_is(lenscheck):
+    names = ["granite", "granitemoe", "falcon_h1", "llama", "cohere", "muse_glimmer"]
+    old = release("4.3.0")
+    done = lenscheck(
+        "run", "--no-known", *FIRST_THREE, *(w for name in names for w in ("--arch", name)), source=old
+    )
+    assert done.status == 1
+    assert f"transformer-lens 4.3.0 ({old / 'transformer_lens'})" in done.text
+    for name in ("logit_scale", "dla_sum"):
+        result = done.result(GRANITE, name)
+        assert result["status"] == "failed"
+        assert {tuple(f["config"]) for f in result["findings"] if f["property"] == name} == {
+            ("logits_scaling",)
+        }
+        assert scale_triggers(done.result("LlamaForCausalLM", name)) == set()
+        assert scale_triggers(done.result("CohereForCausalLM", name)) == set()
+    assert scale_triggers(done.result("GraniteMoeForCausalLM", "logit_scale")) == {"logits_scaling"}
+    assert scale_triggers(done.result("FalconH1ForCausalLM", "logit_scale")) == {"lm_head_multiplier"}
+    muse = done.result("MuseGlimmerForConditionalGeneration", "logit_scale")
+    assert scale_triggers(muse) == {"text_config.output_multiplier"}
+
+    own = [f for name in ("logit_scale", "dla_sum") for f in done.result(GRANITE, name)["findings"]]
+    scripts = [Path(f["reproducer"]) for f in own if f["config"].keys() == {"logits_scaling"}]
+    assert set(outcomes(scripts, old)) == {"AssertionError"}
+    assert set(outcomes(scripts)) == {"passed"}
+    for node in (node for script in scripts for node in ast.walk(ast.parse(script.read_text()))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            module = getattr(node, "module", node.names[0].name)
+            assert module.partition(".")[0] in ("torch", "transformers", "transformer_lens")
+
+
+def test_the_gate_calls_it_fixed_going_forward_and_new_going_back(lenscheck):
+    def changes(base, head):
+        options = ["--arch", "granite", "--property", "dla_sum", "--profile", "smoke"]
+        done = lenscheck("gate", "--base", release(base), "--head", release(head), *options)
+        result = done.result(GRANITE, "dla_sum")
+        return done.status, {
+            f["change"] for f in result["findings"] + result["fixed"] if "logits_scaling" in f["config"]
+        }
+
+    assert changes("4.3.0", "4.5.0") == (0, {"fixed"})
+    assert changes("4.5.0", "4.3.0") == (1, {"new"})

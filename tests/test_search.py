@@ -1,0 +1,88 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from harness.case import Case
+from harness.claims import load_claims
+from harness.options import Options
+from harness.results import Failure, Verdict
+from harness.search import Driver, confirm
+from harness.session import Session
+from harness.space.plan import covering_rows, plan
+
+
+@pytest.fixture(scope="module")
+def session():
+    return Session(Options())
+
+
+@pytest.mark.parametrize("key", ["LlamaForCausalLM", "DeepseekV3ForCausalLM"])
+def test_ci_covers_every_value_and_every_pair_of_common_values(session, key):
+    space = session.origin(key).space(5)
+    rows, knobs = plan(space, "ci", 5), space.knobs
+    assert len(rows) <= 35
+    for name, knob in knobs.items():
+        assert {row.get(name, 0) for row in rows} == set(range(len(knob.values)))
+    for a, b in itertools.combinations(knobs, 2):
+        wanted = set(itertools.product(range(knobs[a].common), range(knobs[b].common)))
+        assert wanted <= {(row.get(a, 0), row.get(b, 0)) for row in rows}, (a, b)
+
+
+def test_deep_covers_pairs_of_rare_values_too(session):
+    knobs = session.origin("LlamaForCausalLM").space(0).knobs
+    rows = list(covering_rows(knobs, np.random.default_rng(0), all_values=True))
+    for a, b in itertools.combinations(knobs, 2):
+        assert len({(row[a], row[b]) for row in rows}) == len(knobs[a].values) * len(knobs[b].values)
+
+
+def test_smoke_moves_every_knob_in_four_models(session):
+    space = session.origin("GraniteMoeHybridForCausalLM").space(0)
+    rows = plan(space, "smoke", 0)
+    assert len(rows) == 4
+    assert set().union(*rows) == set(space.knobs)
+
+
+def test_the_seed_alone_decides_the_plan(session):
+    space = session.origin("LlamaForCausalLM").space(0)
+    assert plan(space, "ci", 1) == plan(space, "ci", 1) != plan(space, "ci", 2)
+
+
+@pytest.mark.parametrize("key", ["GPT2LMHeadModel", "Qwen3NextForCausalLM"])
+def test_results_do_not_depend_on_the_order_or_selection_of_properties(key):
+    session = Session(Options(profile="smoke", no_known=True))
+
+    def results(names):
+        *_, outcome = session.check(key, names)
+        return {result.property: result.model_dump() for result in outcome.results}
+
+    names = list(load_claims())
+    together = results(names)
+    assert any(result["findings"] for result in together.values())
+    assert results(names[::-1]) == together
+    for name in ("dla_sum", "gradients", "residual_sum"):
+        assert results([name]) == {name: together[name]}
+
+
+@pytest.mark.parametrize(
+    ("error", "fails_when", "confirmed"),
+    [
+        (2e-4, lambda case: case.dtype == "float32", False),  # Rounding.
+        (0.5, lambda case: not case.nudge, False),  # A routing tie.
+        (2e-4, lambda case: True, True),
+        (0.5, lambda case: True, True),
+    ],
+)
+def test_only_failures_that_survive_float64_and_a_nudge_count(error, fails_when, confirmed):
+    failure = Failure(property="p", symptom="s", error=error)
+    driver = Driver(lambda case, _: {"p": Verdict(compared=True, failures=[failure] * fails_when(case))})
+    assert driver.run({"p": confirm(Case(architecture="A", config={}), failure)}) == {"p": confirmed}
+
+
+@pytest.mark.parametrize("loader", ["module", "boot"])
+def test_a_mixture_of_experts_can_be_confirmed_in_float64(session, loader):
+    case = session.origin("MixtralForCausalLM").space(0).case({})
+    precise = case.model_copy(update={"dtype": "float64", "nudge": 1e-3, "loader": loader})
+    (verdict,) = session.run_cases([(precise, "dla_sum")])
+    assert verdict.compared
+    assert not verdict.failures

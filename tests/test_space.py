@@ -1,0 +1,111 @@
+import dataclasses
+
+import pytest
+import torch
+import transformers
+
+from harness import catalog
+from harness.errors import UsageError
+from harness.limits import TooLargeError, require_small
+from harness.options import Options
+from harness.origins import Origin
+from harness.session import Session
+from harness.space.plan import plan
+from harness.space.scope import Schema
+from harness.specimen import Specimen
+
+ADAPTERS = catalog.registry()
+SHIPPED = [key for key in ADAPTERS if key in catalog.shipped()]
+NOT_IN_TL = ["HyperCLOVAX", "GraniteMoeShared", "Persimmon", "BioGpt", "Ministral"]
+
+
+def rejections(origin, seed):
+    space = origin.space(seed)
+    rows, errors = plan(space, "ci", seed), []
+    for row in rows:
+        try:
+            with torch.no_grad():
+                Specimen(origin, space.case(row))
+        except ImportError as error:
+            pytest.skip(str(error))
+        except Exception as error:
+            errors.append(repr(error))
+    return errors, len(rows)
+
+
+@pytest.mark.parametrize("key", SHIPPED + [f"{name}ForCausalLM" for name in NOT_IN_TL])
+def test_hf_runs_at_least_95_percent_of_drawn_configs(key):
+    assert (key in ADAPTERS) == (key in SHIPPED)
+    origin = Origin(key, catalog.model_class_for(key))
+    errors, drawn = rejections(origin, seed=7)
+    assert len(errors) < 0.05 * drawn, errors
+
+
+def test_every_field_is_drawn_or_held_for_a_reason():
+    for key in SHIPPED:
+        assert Origin(key, catalog.model_class_for(key)).space(0).undrawn() == [], key
+
+
+def test_a_new_field_is_drawn_if_its_type_allows_and_named_otherwise():
+    @dataclasses.dataclass
+    class Future:
+        use_magic: bool = False
+        magic_multiplier: float = 7.0
+        magic_style: str = "plain"
+
+    schema = Schema.of(Future)
+    assert schema.rules["use_magic"].values == (False, True)
+    assert schema.rules["magic_multiplier"].values == (1.0, 2.5, 0.25)
+    assert schema.undrawn == ["magic_style"]
+
+
+def test_aliases_stand_for_shipped_classes():
+    aliases = {key: catalog.class_name_for(key, ADAPTERS) for key in ADAPTERS if key not in SHIPPED}
+    assert {key: name for key, name in aliases.items() if name} == {
+        "Gemma1ForCausalLM": "GemmaForCausalLM",
+        "JetMoEForCausalLM": "JetMoeForCausalLM",
+        "MPTForCausalLM": "MptForCausalLM",
+        "NeoForCausalLM": "GPTNeoForCausalLM",
+        "NeoXForCausalLM": "GPTNeoXForCausalLM",
+        "PhiMoEForCausalLM": "PhimoeForCausalLM",
+        "T5WithLMHeadModel": "T5ForConditionalGeneration",
+    }
+
+
+@pytest.mark.parametrize(
+    ("pattern", "stems"),
+    [
+        ("granite", [""]),
+        ("GraniteForCausalLM", [""]),
+        ("GRANITE", [""]),
+        ("granite-moe", ["Moe"]),
+        ("granite*", ["", "Moe", "MoeHybrid"]),
+    ],
+)
+def test_architecture_spellings(pattern, stems):
+    assert catalog.select([pattern], ADAPTERS)[0] == [f"Granite{stem}ForCausalLM" for stem in stems]
+
+
+def test_an_unknown_architecture_gets_the_nearest_names():
+    with pytest.raises(UsageError, match="nearest: GraniteForCausalLM"):
+        catalog.select(["granit"], ADAPTERS)
+
+
+@pytest.mark.parametrize("change", [{"hidden_size": 4_800_000}, {"num_hidden_layers": 1_000_000}])
+def test_an_oversized_config_is_refused_before_allocation(change):
+    origin = Origin("LlamaForCausalLM", transformers.LlamaForCausalLM)
+    case = origin.space(0).case({})
+    with pytest.raises(TooLargeError):
+        require_small(origin, case.model_copy(update={"config": case.config | change}))
+
+
+@pytest.mark.parametrize("key", ["GemmaForCausalLM", "GPT2LMHeadModel", "NemotronForCausalLM"])
+def test_all_weights_are_drawn_and_the_identity_norm_is_one(key):
+    origin = Session(Options()).origin(key)
+    space = origin.space(0)
+    assert all(weight.std() > 0.05 for weight in origin.build(space.case({})).parameters())
+    specimen = Specimen(origin, space.case({"final_norm": 1}))
+    signs = torch.tensor([[[1.0, -1.0] * 24]])
+    torch.testing.assert_close(
+        specimen.hf.get_submodule(specimen.final_norm)(signs), signs, atol=1e-4, rtol=0
+    )
