@@ -22,7 +22,7 @@ def components(specimen: Specimen) -> dict[str, str]:
     if "components" not in specimen.shared:
         bridge = specimen.bridge
         names = {id(point): name for name, point in reversed(bridge.hook_dict.items())}
-        found = {}
+        found: dict[str, str] = {}
         for path, _ in specimen.hf.named_modules():
             with contextlib.suppress(AttributeError):
                 point = bridge.original_model.get_submodule(path)._modules.get("hook_in")
@@ -52,9 +52,7 @@ def _outputs(model: Any, root: Any, paths: dict[str, str], specimen: Specimen) -
 
     with contextlib.ExitStack() as hooks:
         for name, path in paths.items():
-            hook = root.get_submodule(path).register_forward_hook(
-                lambda _, __, out, name=name: keep(name, out)
-            )
+            hook = root.get_submodule(path).register_forward_hook(lambda _, __, out, name=name: keep(name, out))
             hooks.enter_context(hook)
         output(model, specimen.x, specimen.kw)
     return seen
@@ -69,9 +67,7 @@ def first_divergence(specimen: Specimen) -> str | None:
         paths = {
             name: path
             for name, path in paths.items()
-            if name in whole
-            or name == "unembed"
-            or (name.rpartition(".")[0] in whole and name.endswith(_SUBLAYERS))
+            if name in whole or name == "unembed" or (name.rpartition(".")[0] in whole and name.endswith(_SUBLAYERS))
         }
     theirs = _outputs(specimen.hf, specimen.hf, paths, specimen)
     for name, ours in _outputs(bridge, bridge.original_model, paths, specimen).items():
@@ -105,9 +101,7 @@ def stream_is_additive(specimen: Specimen) -> bool:
     return all(kept) and len(kept) <= len(names)
 
 
-def hf_responds(
-    specimen: Specimen, hook: str, value: Tensor | None, edit: Callable[[Tensor], Tensor]
-) -> bool:
+def hf_responds(specimen: Specimen, hook: str, value: Tensor | None, edit: Callable[[Tensor], Tensor]) -> bool:
     """Whether the same edit, made in HF's own model, changes its output."""
     paths = components(specimen)
     name, _, kind = hook.rpartition(".")
@@ -139,9 +133,7 @@ def _edit_in_hf(
         return tree_unflatten(leaves, structure), True
 
     def before(_: Any, args: Any, kwargs: Any) -> Any:
-        tree, hit = (
-            ((args, kwargs), False) if kind == "hook_out" else edited((args, kwargs), kind == "hook_in")
-        )
+        tree, hit = ((args, kwargs), False) if kind == "hook_out" else edited((args, kwargs), kind == "hook_in")
         calls.append(hit)
         return tree
 
@@ -149,9 +141,7 @@ def _edit_in_hf(
         if calls[-1]:
             return result
         tree, hit = edited(result, kind == "hook_out")
-        return (
-            tree if hit else tree_map_only(Tensor, lambda t: edit(t) if t.is_floating_point() else t, result)
-        )
+        return tree if hit else tree_map_only(Tensor, lambda t: edit(t) if t.is_floating_point() else t, result)
 
     module = specimen.hf.get_submodule(path)
     with module.register_forward_pre_hook(before, with_kwargs=True), module.register_forward_hook(after):

@@ -43,9 +43,7 @@ class Campaign:
         searches = self._active
         for row in rows:
             before = sum(len(search.found) for search in searches.values())
-            self._driver.run(
-                {name: search.explore(row, self._coverage.drawn) for name, search in searches.items()}
-            )
+            self._driver.run({name: search.explore(row, self._coverage.drawn) for name, search in searches.items()})
             case = self._space.case(row)
             verdicts = self._driver.recall(case)
             for name in searches.keys() & verdicts.keys():

@@ -39,13 +39,9 @@ def class_name_for(key: str, adapters: dict[str, type]) -> str | None:
     if key in shipped():
         return key
     respelled = (name for name in shipped() if name.lower() == key.lower())
-    siblings = (
-        name for name, adapter in adapters.items() if adapter is adapters.get(key) and name in shipped()
-    )
+    siblings = (name for name, adapter in adapters.items() if adapter is adapters.get(key) and name in shipped())
     # A key that looks like another head of a model that this transformers lacks is no alias.
-    return next(respelled, None) or (
-        None if key.endswith("ForConditionalGeneration") else next(siblings, None)
-    )
+    return next(respelled, None) or (None if key.endswith("ForConditionalGeneration") else next(siblings, None))
 
 
 def model_class_for(name: str, as_tl_loads_it: bool = True) -> Any:
@@ -78,9 +74,7 @@ def select(patterns: Iterable[str], keys: Iterable[str]) -> tuple[list[str], lis
             raise UsageError(_unknown(pattern, spellings))
         chosen |= dict.fromkeys(matches)
         if not set(pattern) & set("*?["):
-            named.append(
-                matches[0] if len(matches) == 1 else next((k for k in matches if k in shipped()), matches[0])
-            )
+            named.append(matches[0] if len(matches) == 1 else next((k for k in matches if k in shipped()), matches[0]))
     return list(chosen), named
 
 

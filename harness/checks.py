@@ -28,7 +28,7 @@ Excuse = Callable[[], str | None]
 Place = str | Callable[[], str | None] | None
 
 
-class Stop(Exception):  # noqa: N818
+class Stop(Exception):
     """Ends one property on one specimen; the verdict already says why."""
 
 

@@ -71,9 +71,7 @@ def import_file(path: Path, what: str) -> ModuleType:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         del sys.modules[name]
-        raise UsageError(
-            f"the {what} file {path} does not import: {type(error).__name__}: {error}"
-        ) from error
+        raise UsageError(f"the {what} file {path} does not import: {type(error).__name__}: {error}") from error
     return module
 
 

@@ -43,5 +43,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("lenscheck: interrupted", file=sys.stderr)
     except Exception:  # Python's own status for a crash, 1, would read as "new findings".
-        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        sys.excepthook(*sys.exc_info())
     return 2

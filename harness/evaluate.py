@@ -122,9 +122,7 @@ def _death(specimen: Specimen, step: Step, how: str) -> Failure:
 
 
 def _merged(verdicts: list[Verdict]) -> Verdict:
-    failures = {
-        failure.signature(): failure for verdict in reversed(verdicts) for failure in verdict.failures
-    }
+    failures = {failure.signature(): failure for verdict in reversed(verdicts) for failure in verdict.failures}
     return Verdict(
         failures=list(failures.values()),
         refusals=[reason for verdict in verdicts for reason in verdict.refusals],

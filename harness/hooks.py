@@ -98,16 +98,14 @@ def doubtful_hooks(specimen: Specimen, hooks: list[str], in_place: bool) -> dict
     edits = [(name, lambda value, hook, name=name: perturb(name, value)) for name in hooks]
     # With these hooks autograd skips its check that saved tensors were not edited in place.
     unchecked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    with warnings.catch_warnings(record=True, action="always") as warned, torch.enable_grad(), unchecked:
-        # After a crash every hook stays doubtful, and the edits one by one will name the culprit.
-        with contextlib.suppress(Exception):
-            x, kw = specimen.x.clone(), {name: value.clone() for name, value in specimen.kw.items()}
-            result = bridge.run_with_hooks(x, fwd_hooks=edits, **kw)
-            loss = (result * wave(result.shape)).sum()
-            gradients = torch.autograd.grad(loss, [p for _, p in perturbations], allow_unused=True)
-            live = {
-                n for (n, _), g in zip(perturbations, gradients, strict=True) if g is not None and g.any()
-            }
+    # After a crash every hook stays doubtful, and the edits one by one will name the culprit.
+    survivable = contextlib.suppress(Exception)
+    with warnings.catch_warnings(record=True, action="always") as warned, torch.enable_grad(), unchecked, survivable:
+        x, kw = specimen.x.clone(), {name: value.clone() for name, value in specimen.kw.items()}
+        result = bridge.run_with_hooks(x, fwd_hooks=edits, **kw)
+        loss = (result * wave(result.shape)).sum()
+        gradients = torch.autograd.grad(loss, [p for _, p in perturbations], allow_unused=True)
+        live = {n for (n, _), g in zip(perturbations, gradients, strict=True) if g is not None and g.any()}
     for value, before in reversed(undo):
         value.copy_(before)
     text = " ".join(str(warning.message) for warning in warned or [])

@@ -22,9 +22,7 @@ def require_small(origin: Origin, case: Case) -> None:
     def count(_module: object, _name: str, tensor: torch.Tensor | None) -> None:
         sizes.append(0 if tensor is None else tensor.numel())
         if sum(sizes) > MAX_PARAMETERS or len(sizes) > MAX_TENSORS:
-            raise TooLargeError(
-                f"the model is past the limit of {MAX_PARAMETERS:,} values in {MAX_TENSORS:,} tensors"
-            )
+            raise TooLargeError(f"the model is past the limit of {MAX_PARAMETERS:,} values in {MAX_TENSORS:,} tensors")
 
     hooks = torch.nn.modules.module
     with (

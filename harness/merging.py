@@ -19,9 +19,7 @@ def _merged(group: list[Result], count: Callable[[list[int]], int]) -> Result:
         return group[0]
     findings: dict[object, Finding] = {}
     for finding in (finding for result in group for finding in result.findings):
-        findings.setdefault(
-            (finding.signature(), *sorted(finding.config | finding.settings), finding.known), finding
-        )
+        findings.setdefault((finding.signature(), *sorted(finding.config | finding.settings), finding.known), finding)
     return min(group, key=lambda result: WORST_FIRST.index(result.status)).model_copy(
         update={
             "examples": count([result.examples for result in group]),
@@ -66,8 +64,7 @@ def merged_reports(reports: list[Report]) -> Report:
             "shard": None,
             "gate": gate,
             "partial": any(report.partial for report in reports),
-            "problems": list(dict.fromkeys(p for report in reports for p in report.problems))
-            + _missing(reports),
+            "problems": list(dict.fromkeys(p for report in reports for p in report.problems)) + _missing(reports),
             "results": merged_results((result for report in reports for result in report.results), max),
             "coverage": list({c.architecture: c for report in reports for c in report.coverage}.values()),
         }

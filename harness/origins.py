@@ -10,6 +10,7 @@ import inspect
 import os
 import re
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -43,7 +44,7 @@ class Source:
     lines: list[str]
 
 
-def keywords(values: dict[str, Any]) -> str:
+def keywords(values: Mapping[Any, Any]) -> str:
     if all(name.isidentifier() for name in values):
         return ", ".join(f"{name}={value!r}" for name, value in values.items())
     return f"**{values!r}"
@@ -64,9 +65,7 @@ class Origin:
     def space(self, seed: int) -> Space:
         impossible = frozenset() if self.model_class._supports_sdpa else frozenset({"sdpa"})
         needs_media = self.main_input != "input_ids"
-        return Space(
-            self.key, Schema.of(self.config_class), seed=seed, impossible=impossible, needs_media=needs_media
-        )
+        return Space(self.key, Schema.of(self.config_class), seed=seed, impossible=impossible, needs_media=needs_media)
 
     def allocate(self, case: Case) -> Any:
         config = copy.deepcopy(case.config)
@@ -93,9 +92,7 @@ class Origin:
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
             options = self._boot_options(case)
-            return TransformerBridge.boot_transformers(
-                folder, tokenizer=_tokenizer(), dtype=model.dtype, **options
-            )
+            return TransformerBridge.boot_transformers(folder, tokenizer=_tokenizer(), dtype=model.dtype, **options)
 
     def reloaded(self, model: Any) -> Any:
         """HF's own round trip through a checkpoint."""
@@ -104,9 +101,7 @@ class Origin:
             return self.model_class.from_pretrained(folder, attn_implementation="eager")
 
     def _boot_options(self, case: Case) -> dict[str, Any]:
-        overrides: dict[str, Any] = (
-            {} if self.key == self.model_class.__name__ else {"architectures": [self.key]}
-        )
+        overrides: dict[str, Any] = {} if self.key == self.model_class.__name__ else {"architectures": [self.key]}
         if case.dtype == "float64":
             overrides["_experts_implementation_internal"] = "eager"
         return {"device": "cpu"} | ({"hf_config_overrides": overrides} if overrides else {})
@@ -136,9 +131,7 @@ class Origin:
     def wrap_source(self, case: Case) -> Source:
         """Defines `bridge`."""
         if case.loader == "module":
-            line = (
-                f"bridge = build_bridge_from_module(model := build(), {self.key!r}, hf_config=model.config)"
-            )
+            line = f"bridge = build_bridge_from_module(model := build(), {self.key!r}, hf_config=model.config)"
             return Source([_FROM_MODULE], [line])
         options = keywords(self._boot_options(case))
         boot = f"bridge = TransformerBridge.boot_transformers(folder.name, tokenizer=tiny_tokenizer(), {options})"
@@ -185,9 +178,7 @@ class Checkpoint(Origin):
 
     def build_source(self, case: Case) -> Source:
         model_class = self._origin._class_source()[1]
-        return Source(
-            [], [f"hf = {model_class}.from_pretrained({self._location!r}, {keywords(self._loading(case))})"]
-        )
+        return Source([], [f"hf = {model_class}.from_pretrained({self._location!r}, {keywords(self._loading(case))})"])
 
 
 _TL_SIZES: dict[str, Rule] = {
@@ -215,7 +206,7 @@ class Native(Origin):
         super().__init__(key, NativeModel, TransformerBridgeConfig)
 
     def space(self, seed: int) -> Space:
-        rules = _TL_SIZES | {
+        rules: dict[str, Any] = _TL_SIZES | {
             "n_key_value_heads": size(None, lambda c: c.n_heads // 2, 1),
             "act_fn": draw("gelu", "relu", "silu", rare=["gelu_new"]),
             "normalization_type": draw("LN", "RMS", rare=["LNPre", "RMSPre", None]),
@@ -241,9 +232,7 @@ class Native(Origin):
 
     def build_source(self, case: Case) -> Source:
         imports = [_TL_CONFIG, "from transformer_lens.model_bridge.sources.native import NativeModel"]
-        return Source(
-            imports, [f"hf = NativeModel(TransformerBridgeConfig({keywords(_tl_config(case))})).eval()"]
-        )
+        return Source(imports, [f"hf = NativeModel(TransformerBridgeConfig({keywords(_tl_config(case))})).eval()"])
 
     def wrap_source(self, case: Case) -> Source:
         line = f"bridge = build_bridge_from_module(model := build(), {self.key!r}, tl_config=model.cfg)"
@@ -262,9 +251,7 @@ class AdapterOnly(Origin):
         files = {inspect.getfile(cls) for cls in self._adapter.__mro__[:-2]}
         source = "".join(Path(file).read_text(encoding="utf-8") for file in sorted(files))
         read = set(re.findall(r'cfg(?:\.|,\s*")(\w+)', source))
-        multipliers = sorted(
-            name for name in read if re.fullmatch(rf"{fields.MULTIPLIER}|dim_model_base", name)
-        )
+        multipliers = sorted(name for name in read if re.fullmatch(rf"{fields.MULTIPLIER}|dim_model_base", name))
         rules = {name: draw(1.0, 2.5, 0.25) for name in multipliers} | _TL_SIZES
         space = Space(self.key, Schema("", rules, {}, {}, []), seed=seed, base={"loader": "adapter"})
         return space.without_settings()

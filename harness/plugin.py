@@ -87,9 +87,7 @@ class Runner:
             label = f"test_{name}[{key}]"
             yield PropertyItem.from_parent(collector, name=label, runner=self, key=key, property_name=name)
 
-    def pytest_pycollect_makeitem(
-        self, collector: pytest.Collector, obj: object
-    ) -> list[PropertyItem] | None:
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector, obj: object) -> list[PropertyItem] | None:
         if not isinstance(obj, Claim):
             return None
         try:
@@ -115,9 +113,7 @@ class Runner:
                     item.ihook.pytest_runtest_logreport(report=self._carrying(early, outcome))
             self._outcomes = {item.key: outcome}
         outcome = self._outcomes[item.key]
-        return outcome.model_copy(
-            update={"results": [r for r in outcome.results if r.property == item.property_name]}
-        )
+        return outcome.model_copy(update={"results": [r for r in outcome.results if r.property == item.property_name]})
 
     def _carrying(self, report: pytest.TestReport, outcome: Outcome) -> pytest.TestReport:
         brief = self._survey.model_copy(update={"adapters": {}})
@@ -125,9 +121,7 @@ class Runner:
         return report
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if isinstance(item, PropertyItem) and item.outcome and report.when == "call":
             return self._carrying(report, item.outcome)

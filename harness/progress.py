@@ -14,9 +14,7 @@ class Ticker:
     def __init__(self, total: int | None) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, emoji=False)
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-        self._bar = Progress(
-            *columns, console=self._console, transient=True, disable=not self._console.is_terminal
-        )
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("", total=total)
         self._total, self._done = total, 0
 

@@ -86,9 +86,7 @@ class Recorder:
             gate=self.gate,
             partial=self.partial,
             problems=problems,
-            results=[
-                result for outcome in outcomes for result in sorted(outcome.results, key=lambda r: r.property)
-            ],
+            results=[result for outcome in outcomes for result in sorted(outcome.results, key=lambda r: r.property)],
             coverage=[outcome.coverage for outcome in outcomes],
         )
 

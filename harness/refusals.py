@@ -22,9 +22,7 @@ def refusal(error: BaseException, anticipated: bool) -> str | None:
     """
     frame = traceback.extract_tb(error.__traceback__)[-1]
     message = " ".join(str(error.args[0] if error.args else "").split())
-    deliberate = _is_under_test(frame) and (
-        isinstance(error, AssertionError) or (frame.line or "").startswith("raise")
-    )
+    deliberate = _is_under_test(frame) and (isinstance(error, AssertionError) or (frame.line or "").startswith("raise"))
     if not deliberate or len(message.split()) < 3:
         return None
     if isinstance(error, NotImplementedError) or (anticipated and _EXPLAINS.search(message)):

@@ -25,9 +25,7 @@ def read_config(location: str) -> dict[str, Any]:
             path = Path(huggingface_hub.hf_hub_download(location, "config.json"))
         except Exception as error:  # The Hub client has many types for "cannot fetch".
             cause = str(error).strip().splitlines()[0]
-            raise UsageError(
-                f"{location} is no local path, and the Hub gave no config.json: {cause}"
-            ) from error
+            raise UsageError(f"{location} is no local path, and the Hub gave no config.json: {cause}") from error
     return read_data(path / "config.json" if path.is_dir() else path, "config")
 
 
@@ -37,9 +35,7 @@ def key_for(config: dict[str, Any], keys: list[str], location: str) -> str:
     same_type = [key for key in keys if catalog.shipped().get(key, "") == config.get("model_type")]
     if not named + same_type:
         what = stated or config.get("model_type") or "no architecture"
-        raise UsageError(
-            f"the config {location} names {what}, which TL does not support; name one with --arch"
-        )
+        raise UsageError(f"the config {location} names {what}, which TL does not support; name one with --arch")
     return (named + same_type)[0]
 
 
@@ -49,9 +45,7 @@ def pin_flags(space: Space, config_class: Any, config: dict[str, Any], location:
         parsed = config_class.from_dict(copy.deepcopy(config))
     except Exception as error:  # Config classes validate with exception types of their own.
         cause = " ".join(str(error).split())[:300]
-        raise UsageError(
-            f"{config_class.__name__} rejects the config {location}: {cause}; fix that field"
-        ) from error
+        raise UsageError(f"{config_class.__name__} rejects the config {location}: {cause}; fix that field") from error
     _pin(space, space.schema, parsed)
 
 
@@ -62,9 +56,7 @@ def _pin(space: Space, schema: Schema, parsed: Any) -> None:
         released["partial_rotary_factor"] = fraction = rope.get("partial_rotary_factor") or 1.0
         if fraction not in (0.5, 1.0):  # Heads of 40 give an even rotary width for every released fraction.
             schema.rules[schema.roles["hidden"]] = hold("fits the rotary fraction", lambda c: 40 * c.heads)
-            schema.rules |= (
-                {"head_dim": hold("fits the rotary fraction", 40)} if "head_dim" in schema.rules else {}
-            )
+            schema.rules |= {"head_dim": hold("fits the rotary fraction", 40)} if "head_dim" in schema.rules else {}
     for name, rule in schema.rules.items():
         if isinstance(rule, Draw) and not rule.is_size and name in released:
             schema.rules[name] = replace(rule, values=(rule.values[0], released[name]), common=2)

@@ -69,7 +69,7 @@ def _setup(specimen: Specimen, wanted: set[str]) -> tuple[list[str], list[str]]:
         steps.append(f"make_identity(hf.get_submodule({specimen.final_norm!r}))")
     bridge = list(wrap.lines)
     if specimen.mode == "compat":
-        bridge.append(f"bridge.enable_compatibility_mode({keywords(dict(case.processing))})")
+        bridge.append(f"bridge.enable_compatibility_mode({keywords(case.processing)})")
     bridge += [f"bridge.set_{flag}(True)" for flag in specimen.flags]
     lines: list[str] = []
     for name, line in reversed(_FIXTURES.items()):
@@ -83,9 +83,7 @@ def _setup(specimen: Specimen, wanted: set[str]) -> tuple[list[str], list[str]]:
 
 def _literal(value: Any) -> str:
     if isinstance(value, Tensor):
-        return (
-            f"wave({list(value.shape)})" if value.is_floating_point() else f"torch.tensor({value.tolist()})"
-        )
+        return f"wave({list(value.shape)})" if value.is_floating_point() else f"torch.tensor({value.tolist()})"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{name!r}: {_literal(item)}" for name, item in value.items()) + "}"
     return repr(value)

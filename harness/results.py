@@ -69,9 +69,7 @@ class Finding(Failure):
     def name(self) -> str:
         """Identifies the finding, also under the properties that it blocks. Safe as a file name."""
         key = json.dumps([self.signature(), self.config, self.settings], sort_keys=True)
-        label = "".join(
-            c if c.isalnum() or c in "-_" else "_" for c in f"{self.architecture}-{self.property}"
-        )
+        label = "".join(c if c.isalnum() or c in "-_" else "_" for c in f"{self.architecture}-{self.property}")
         return f"{label[:100]}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
 
 
@@ -89,7 +87,7 @@ class Result(BaseModel):
     max_error: float | None = None  # The largest error among the comparisons that held.
     findings: list[Finding] = []
     fixed: list[Finding] = []  # From the gate: the base's findings that the head no longer has.
-    planned: list[tuple[Case, Verdict]] = Field([], exclude=True)  # Lets the gate see lost coverage.
+    planned: list[tuple[Case, Verdict]] = Field(default=[], exclude=True)  # Lets the gate see lost coverage.
 
 
 class Coverage(BaseModel):
@@ -161,9 +159,7 @@ class Report(BaseModel):
         if errors := sum(result.status == "error" for result in self.results):
             reasons.append(f"{errors} checks ended in a harness error")
         nothing_to_check = self.gate is not None and not self.gate.selection
-        if not (
-            nothing_to_check or any(result.examples or result.status == "failed" for result in self.results)
-        ):
+        if not (nothing_to_check or any(result.examples or result.status == "failed" for result in self.results)):
             reasons.append("nothing was checked")
         return reasons
 

@@ -62,9 +62,7 @@ class Sandbox:
                 return outcome
             step = self._current_step()
             if step == BUILDING_HF or step in fatal:
-                return dict.fromkeys(
-                    names, Verdict(rejected=f"the process {outcome} while HF alone was running")
-                )
+                return dict.fromkeys(names, Verdict(rejected=f"the process {outcome} while HF alone was running"))
             fatal[step] = outcome
 
     def _current_step(self) -> Step:
@@ -123,10 +121,8 @@ class Sandbox:
         quieten()
         sys.addaudithook(_forbid_installs)
         torch.set_num_threads(1)
-        torch.backends.mkldnn.enabled = (
-            False  # It compiles a kernel for each new shape, which tiny models never repay.
-        )
-        with contextlib.suppress(EOFError):
+        # oneDNN compiles a kernel for each new shape, which tiny models never repay.
+        with torch.backends.mkldnn.flags(enabled=False), contextlib.suppress(EOFError):
             while True:
                 case, names, fatal = connection.recv()
                 connection.send(evaluate(self._origin, self._claims, case, names, fatal, self._announce))

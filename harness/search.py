@@ -1,7 +1,7 @@
 """One property's search: run a row, shrink each failure, then step around it and look again.
 
-A search asks for a verdict by yielding a case and a property. It sees only what it asks for, so its results cannot depend
-on which other properties run, and searches that ask for the same case share one model.
+A search asks for a verdict by yielding a case and a property. It sees only what it asks for, so its
+results cannot depend on which other properties run, and searches that ask for the same case share one model.
 """
 
 from __future__ import annotations
@@ -50,9 +50,7 @@ class Search:
     space: Space
     found: list[Shrunk] = field(default_factory=list)
     models: set[int] = field(default_factory=set)  # Those on which the comparison was made.
-    summary: Verdict = field(
-        default_factory=Verdict
-    )  # The first of each kind of remark, and the worst error.
+    summary: Verdict = field(default_factory=Verdict)  # The first of each kind of remark, and the worst error.
 
     def explore(self, row: Row, turn: int) -> Asking[None]:
         """`turn` varies which choice of a trigger is given up."""

@@ -99,11 +99,7 @@ class Session:
 
     def origin(self, key: str) -> Origin:
         origin = self._plain_origin(key)
-        return (
-            Checkpoint(origin, self.options.checkpoint)
-            if self.options.checkpoint and origin.has_model
-            else origin
-        )
+        return Checkpoint(origin, self.options.checkpoint) if self.options.checkpoint and origin.has_model else origin
 
     def _plain_origin(self, key: str) -> Origin:
         if key in self._remote:
@@ -123,9 +119,7 @@ class Session:
 
     def _remote_origin(self, key: str) -> Origin:
         text = self._remote[key]
-        source, _, revision = (
-            (str(Path(text).resolve()), "", "") if Path(text).exists() else text.partition("@")
-        )
+        source, _, revision = (str(Path(text).resolve()), "", "") if Path(text).exists() else text.partition("@")
         try:
             return RemoteCode(key, remote_classes(key, source, revision or None), source, revision or None)
         except Exception as error:  # It is someone else's code, and can raise anything.
@@ -172,9 +166,7 @@ class Session:
             checkable = [name for name in names if origin.has_model or not self.claims[name].needs_model]
             yield Campaign(origin, space, names, checkable, sandbox, self.ledger, self._requires(key)), space
 
-    def check(
-        self, key: str, names: Sequence[str] | None = None, turn: Turn | None = None
-    ) -> Iterator[Outcome]:
+    def check(self, key: str, names: Sequence[str] | None = None, turn: Turn | None = None) -> Iterator[Outcome]:
         """The profile's search, or with `turn` one slice of an open-ended one."""
         names, options = names or self.properties, self.options
         seed = turn.seed if turn else options.seed
@@ -239,9 +231,7 @@ def _load_adapter(text: str) -> type:
     offered = {
         found: value
         for found, value in vars(module).items()
-        if inspect.isclass(value)
-        and issubclass(value, ArchitectureAdapter)
-        and value is not ArchitectureAdapter
+        if inspect.isclass(value) and issubclass(value, ArchitectureAdapter) and value is not ArchitectureAdapter
     }
     if name not in offered:
         raise UsageError(f"{file} has no adapter class {name}; it has: {', '.join(offered) or 'none'}")
@@ -254,6 +244,4 @@ def environment() -> Environment:
     beside = metadata.distributions(name="transformer-lens", path=[str(folder.parent)])
     versions = {"transformer-lens": next((found.version for found in beside), "source checkout")}
     versions |= {name: metadata.version(name) for name in ("transformers", "torch", "hypothesis")}
-    return Environment(
-        versions=versions | {"python": platform.python_version()}, transformer_lens_folder=str(folder)
-    )
+    return Environment(versions=versions | {"python": platform.python_version()}, transformer_lens_folder=str(folder))

@@ -30,9 +30,7 @@ class Specimen:
         self.shared: dict[Any, Any] = {}  # Work that several properties need, for the current mode.
         self._bridge: Any = None
         self._processed = False
-        self.settled: set[tuple[str, str]] = (
-            set()
-        )  # (probe, hook) pairs that need no second look in the next mode.
+        self.settled: set[tuple[str, str]] = set()  # (probe, hook) pairs that need no second look in the next mode.
         if isinstance(origin, AdapterOnly):
             self._adapter = origin.adapter(case)
         else:
@@ -75,9 +73,7 @@ class Specimen:
                 return
             elif isinstance(module, nn.Embedding):
                 matches = [
-                    t
-                    for t in unembedded
-                    if t.numel() == args[0].numel() and (t.flatten() == args[0].flatten()).any()
+                    t for t in unembedded if t.numel() == args[0].numel() and (t.flatten() == args[0].flatten()).any()
                 ]
                 if matches and module.num_embeddings > int(matches[0].max()):
                     unembedded[:] = [t for t in unembedded if t is not matches[0]]
@@ -89,9 +85,7 @@ class Specimen:
         with contextlib.ExitStack() as hooks:
             for path, module in model.named_modules():
                 if path == self.head or isinstance(module, nn.Embedding) or "Norm" in type(module).__name__:
-                    hooks.enter_context(
-                        module.register_forward_hook(lambda *call, path=path: note(path, *call))
-                    )
+                    hooks.enter_context(module.register_forward_hook(lambda *call, path=path: note(path, *call)))
             self.hf_logits: Tensor = standalone.output(model, self.x, self.kw)
 
     def enter_compatibility_mode(self) -> None:

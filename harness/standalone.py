@@ -37,14 +37,10 @@ def remote_classes(key: str, source: str, revision: str | None) -> tuple[Any, An
     # Much Hub code predates transformers 5 and imports only after the adapter has prepared for it.
     loading = {"config": config, "revision": revision, "trust_remote_code": True}
     ArchitectureAdapterFactory.select_architecture_adapter(cfg).prepare_loading(source, loading)
-    models = sorted(
-        (ref for auto, ref in config.auto_map.items() if "Model" in auto), key=lambda r: "LM" not in r
-    )
+    models = sorted((ref for auto, ref in config.auto_map.items() if "Model" in auto), key=lambda r: "LM" not in r)
     reference = next((ref for ref in models if ref.lower().endswith(key.lower())), models[0])
     model_class = get_class_from_dynamic_module(reference, source, revision=revision)
-    model_class.register_for_auto_class(
-        next(auto for auto, ref in config.auto_map.items() if ref == reference)
-    )
+    model_class.register_for_auto_class(next(auto for auto, ref in config.auto_map.items() if ref == reference))
     return type(config), model_class
 
 

@@ -39,9 +39,7 @@ def _session(options: Options) -> "Session":
         import transformer_lens.factories.architecture_adapter_factory  # noqa: F401
     except Exception as error:  # The tree under test may be broken in any way.
         place = getattr(error, "filename", None) or traceback.extract_tb(error.__traceback__)[-1].filename
-        raise UsageError(
-            f"TransformerLens does not import: {type(error).__name__}: {error} (in {place})"
-        ) from error
+        raise UsageError(f"TransformerLens does not import: {type(error).__name__}: {error} (in {place})") from error
     from harness.session import Session
 
     return Session(options)

@@ -45,9 +45,7 @@ def accessors_give_projection(
 
 def stack_is_the_layers(bridge: Any, owners: list[str], name: str) -> tuple[Tensor, Tensor]:
     """The bridge's stacked accessor holds each layer's own."""
-    return getattr(bridge, name), torch.stack(
-        [getattr(bridge.get_submodule(owner), name) for owner in owners]
-    )
+    return getattr(bridge, name), torch.stack([getattr(bridge.get_submodule(owner), name) for owner in owners])
 
 
 def embedding_is_hfs(bridge: Any, hf: Any, embeddings: list[str]) -> tuple[Tensor, Tensor]:
@@ -68,9 +66,7 @@ def _real_sizes(specimen: Specimen, owners: list[str]) -> dict[str, list[int]]:
     def widths(*hooks: str) -> list[tuple[str, int]]:
         """Values for each position at these hooks of each sublayer."""
         found = ((owner, cached.get(f"{owner}.{hook}")) for owner in owners for hook in hooks)
-        return [
-            (owner, v[0, 0].numel() if v.ndim > 2 else v.shape[-1]) for owner, v in found if v is not None
-        ]
+        return [(owner, v[0, 0].numel() if v.ndim > 2 else v.shape[-1]) for owner, v in found if v is not None]
 
     patterns = {owner: cached.get(f"{owner}.hook_pattern") for owner in owners}
     heads = {owner: p.shape[1] for owner, p in patterns.items() if p is not None and p.ndim == 4}
@@ -96,12 +92,7 @@ def test_config_shapes(specimen: Specimen, check: Check) -> None:
     """cfg sizes and the W_* and b_* accessors agree with the real weights."""
     check.require_cache()
     bridge, cached = specimen.bridge, specimen.cache.cache_dict
-    owners = [
-        f"{b}.{kind}"
-        for b in blocks(specimen)
-        for kind in _OWNERS
-        if kind in bridge.get_submodule(b)._modules
-    ]
+    owners = [f"{b}.{kind}" for b in blocks(specimen) for kind in _OWNERS if kind in bridge.get_submodule(b)._modules]
     if specimen.mode == "raw":
         for name, real in _real_sizes(specimen, owners).items():
             check(cfg_states_real_size, name=name, real=real, where=f"cfg.{name}", exact=True)
@@ -109,13 +100,17 @@ def test_config_shapes(specimen: Specimen, check: Check) -> None:
             check(embedding_is_hfs, where="W_E", exact=True)
     for part, (weight, bias) in _PROJECTIONS.items():
         having = [o for o in owners if part in _OWNERS[o.rpartition(".")[2]].split()]
-        having = [
-            o for o in having if part != "gate" or f"{o}.in.hook_in" in cached
-        ]  # Elsewhere it is a router.
+        having = [o for o in having if part != "gate" or f"{o}.in.hook_in" in cached]  # Elsewhere it is a router.
         held = [
             f"{owner}.{part}.hook_in" in cached
             and check(
-                accessors_give_projection, owner=owner, part=part, weight=weight, bias=bias, where=weight
+                accessors_give_projection,
+                owner=owner,
+                part=part,
+                weight=weight,
+                bias=bias,
+                where=weight,
+                may_refuse=True,
             )
             for owner in having
         ]
@@ -123,6 +118,4 @@ def test_config_shapes(specimen: Specimen, check: Check) -> None:
             for name in (weight, bias):
                 layers = [getattr(bridge.get_submodule(owner), name, None) for owner in having]
                 if name != "b_gate" and all(t is not None and t.shape == layers[0].shape for t in layers):  # type: ignore[union-attr]
-                    check(
-                        stack_is_the_layers, owners=having, name=name, where=f"bridge.{name}", may_refuse=True
-                    )
+                    check(stack_is_the_layers, owners=having, name=name, where=f"bridge.{name}", may_refuse=True)

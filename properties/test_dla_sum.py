@@ -53,9 +53,7 @@ def heads_sum_to_attention_row(bridge: Any, cache: Any, right: Any, wrong: Any) 
     for layer in sorted({label[1:].split("H")[0] for label in heads.labels[:-1]}):
         own = [index for index, label in enumerate(heads.labels) if label.startswith(f"L{layer}H")]
         rest = cache[f"blocks.{layer}.hook_attn_out"] - vectors[own].sum(0)
-        bias = cache.logit_attrs(
-            attention_bias(bridge, cache, f"blocks.{layer}", "attn", rest)[None], right, wrong
-        )
+        bias = cache.logit_attrs(attention_bias(bridge, cache, f"blocks.{layer}", "attn", rest)[None], right, wrong)
         actual.append(heads.attribution[own].sum(0) + bias[0])
         expected.append(parts.attribution[parts.labels.index(f"{layer}_attn_out")])
     return torch.stack(actual), torch.stack(expected), heads.attribution.abs().sum(0)
@@ -71,7 +69,7 @@ def test_dla_sum(specimen: Specimen, check: Check) -> None:
         check.skip("TL defines attribution on weights with the norms folded")
     pos = max(case.position, -case.length)
     grid = 8 + torch.arange(specimen.hf_logits.shape[:2].numel()).reshape(specimen.hf_logits.shape[:2]) % 7
-    plain = {"right": 9, "wrong": 12, "pos": pos}
+    plain: dict[str, Any] = {"right": 9, "wrong": 12, "pos": pos}
     held = check(dla_sums_to_difference, unit="component", where="component", may_refuse=True, **plain)
     if "final norm" in (check.verdict.skipped or "") and not check.verdict.compared:
         # logit_attrs reads the same unfolded norm and does not refuse.

@@ -11,9 +11,7 @@ from harness.standalone import output
 from harness.tolerance import hf_alone
 
 
-def embedding_gradient(
-    model: Any, root: Any, embeddings: list[str], ids: Tensor, kw: dict[str, Any]
-) -> Tensor:
+def embedding_gradient(model: Any, root: Any, embeddings: list[str], ids: Tensor, kw: dict[str, Any]) -> Tensor:
     zeros: list[Tensor] = []
 
     def perturb(_: Any, __: Any, out: Tensor) -> Tensor:
@@ -23,9 +21,7 @@ def embedding_gradient(
     handles = [root.get_submodule(path).register_forward_hook(perturb) for path in embeddings]
     try:
         with torch.enable_grad():
-            log_probs = output(model, perturb(0, 0, ids) if ids.is_floating_point() else ids, kw).log_softmax(
-                -1
-            )
+            log_probs = output(model, perturb(0, 0, ids) if ids.is_floating_point() else ids, kw).log_softmax(-1)
             masked = "attention_mask" in kw and "decoder_input_ids" not in kw
             loss = (log_probs[kw["attention_mask"].bool()] if masked else log_probs)[..., -1].sum()
             gradients = list(torch.autograd.grad(loss, zeros, allow_unused=True, materialize_grads=True))
@@ -57,6 +53,4 @@ def test_gradients(specimen: Specimen, check: Check) -> None:
     def hf_has_gradient() -> Tensor:
         return embedding_gradient(hf, hf, specimen.embeddings, ids, kw).isfinite().all()
 
-    check(
-        gradient_is_hfs, ids=ids, kw=kw, unless=hf_alone(hf_has_gradient, "HF has no finite gradient itself")
-    )
+    check(gradient_is_hfs, ids=ids, kw=kw, unless=hf_alone(hf_has_gradient, "HF has no finite gradient itself"))

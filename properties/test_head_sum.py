@@ -51,10 +51,7 @@ def test_head_sum(specimen: Specimen, check: Check) -> None:
                 check(projected_heads_sum_to_output, attn=attn, where=attn, may_refuse=True)
         return
     layers = [n for n, block in enumerate(specimen.bridge.blocks) if "attn" in block._modules]
-    held = [
-        check(heads_sum_to_attn_out, layer=n, where=f"blocks.{n}.hook_attn_out", may_refuse=True)
-        for n in layers
-    ]
+    held = [check(heads_sum_to_attn_out, layer=n, where=f"blocks.{n}.hook_attn_out", may_refuse=True) for n in layers]
     if layers and all(held) and "use_attn_result" in specimen.case.hook_flags:
         offered_hooks(specimen, check)
         if "use_attn_result" in specimen.flags:

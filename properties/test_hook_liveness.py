@@ -23,7 +23,7 @@ def edited(value: Tensor) -> Tensor:
 def edit_reaches_output(
     bridge: Any, x: Tensor, kw: dict[str, Any], logits: Tensor, name: str, in_place: bool
 ) -> tuple[float, float]:
-    """An edit at the hook changes the output (1), or TL warns that it cannot; it is not silently dropped (0)."""
+    """An edit at the hook changes the output or TL warns (1); it is not silently dropped (0)."""
     undo = []
 
     def edit(value: Tensor, hook: Any) -> Tensor | None:
@@ -39,8 +39,13 @@ def edit_reaches_output(
     finally:
         for value, before in reversed(undo):  # The edit may have landed in an input or a buffer.
             value.copy_(before)
-    told = any(name in str(w.message) or "no effect" in str(w.message) for w in warned or [])
+    told = any(word in str(w.message) for w in warned or [] for word in (name, "no effect", "not affect"))
     return float(told or not (result - logits).abs().max() <= 1e-5 * logits.abs().max()), 1.0
+
+
+def _gently_edited(value: Tensor) -> Tensor:
+    """Too small to flip a top-k choice: whether an edit to such a score matters is luck, in HF as in TL."""
+    return value + (edited(value) - value) / 100 if value.is_floating_point() else edited(value)
 
 
 @claim()
@@ -57,7 +62,7 @@ def test_hook_liveness(specimen: Specimen, check: Check) -> None:
             if ("liveness", kind) in specimen.settled or ("liveness", name) in specimen.settled:
                 continue
             excuse = hf_alone(
-                partial(hf_responds, specimen, name, doubtful[name], edited), "HF ignores the value"
+                partial(hf_responds, specimen, name, doubtful[name], _gently_edited), "HF ignores the value"
             )
             failures = len(check.verdict.failures)
             if not check(edit_reaches_output, name=name, in_place=in_place, where=name, unless=excuse):

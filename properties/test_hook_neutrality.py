@@ -20,9 +20,7 @@ def forward_hooks_change_nothing(
     bridge: Any, x: Tensor, kw: dict[str, Any], logits: Tensor, hooks: list[str]
 ) -> tuple[Tensor, Tensor]:
     """Forward hooks that return a copy of their input leave the output alone."""
-    copies = [
-        (name, lambda value, hook: value.clone() if torch.is_tensor(value) else value) for name in hooks
-    ]
+    copies = [(name, lambda value, hook: value.clone() if torch.is_tensor(value) else value) for name in hooks]
     return bridge.run_with_hooks(x, fwd_hooks=copies, **kw), logits
 
 
@@ -49,7 +47,5 @@ def test_hook_neutrality(specimen: Specimen, check: Check) -> None:
     for probe in (forward_hooks_change_nothing, backward_hooks_change_nothing):
         unblamed = [hook for hook in offered if (probe.__name__, hook) not in specimen.settled]
         for hooks, family in culprits(unblamed, partial(_holds, check, probe)):
-            check(
-                probe, hooks=hooks, where=hooks[0] if len(by_kind(hooks)) == 1 else "several hooks together"
-            )
+            check(probe, hooks=hooks, where=hooks[0] if len(by_kind(hooks)) == 1 else "several hooks together")
             specimen.settled.update((probe.__name__, hook) for hook in family)

@@ -26,18 +26,12 @@ def in_two_steps(model: Any, config: Any, x: Tensor, kw: dict[str, Any]) -> Tens
         steps = [(x, kw | {"decoder_input_ids": part}) for part in kw["decoder_input_ids"].tensor_split(2, 1)]
     else:
         steps = [(part, kw) for part in x.tensor_split(2, 1)]
-    return torch.cat(
-        [output(model, x, kw | {"past_key_values": past, "use_cache": True}) for x, kw in steps], 1
-    )
+    return torch.cat([output(model, x, kw | {"past_key_values": past, "use_cache": True}) for x, kw in steps], 1)
 
 
-def continuation_is_full_pass(
-    bridge: Any, hf: Any, first: Tensor, rest: dict[str, Any]
-) -> tuple[Tensor, Tensor]:
+def continuation_is_full_pass(bridge: Any, hf: Any, first: Tensor, rest: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """Feeding the tokens in two parts through past_key_values gives HF's full forward pass."""
-    return comparable(bridge, in_two_steps(bridge, hf.config, first, rest)), comparable(
-        bridge, output(hf, first, rest)
-    )
+    return comparable(bridge, in_two_steps(bridge, hf.config, first, rest)), comparable(bridge, output(hf, first, rest))
 
 
 def _hf_decodes_exactly(hf: Any, text: Tensor) -> bool:
@@ -47,9 +41,7 @@ def _hf_decodes_exactly(hf: Any, text: Tensor) -> bool:
         "output_logits": True,
         "return_dict_in_generate": True,
     }
-    result = hf.generate(
-        text, attention_mask=torch.ones_like(text), max_new_tokens=3, use_cache=True, **options
-    )
+    result = hf.generate(text, attention_mask=torch.ones_like(text), max_new_tokens=3, use_cache=True, **options)
     return agree(torch.stack(result.logits, 1), output(hf, result.sequences[:, :-1], {})[:, -3:])
 
 
@@ -66,7 +58,5 @@ def test_kv_cache(specimen: Specimen, check: Check) -> None:
         check(generated_logits_are_full_pass, unless=hf_alone(lambda: _hf_decodes_exactly(hf, text), reason))
     first, rest = (specimen.x if specimen.x.is_floating_point() else text), specimen.text_kw
     if specimen.case.length > 1:
-        excuse = hf_alone(
-            lambda: agree(in_two_steps(hf, hf.config, first, rest), output(hf, first, rest)), reason
-        )
+        excuse = hf_alone(lambda: agree(in_two_steps(hf, hf.config, first, rest), output(hf, first, rest)), reason)
         check(continuation_is_full_pass, first=first, rest=rest, unless=excuse)

@@ -9,9 +9,7 @@ from harness.specimen import Specimen
 from harness.standalone import comparable
 
 
-def last_entry_is_hfs_output(
-    bridge: Any, cache: Any, hf_logits: Tensor, pos: int | None
-) -> tuple[Tensor, Tensor]:
+def last_entry_is_hfs_output(bridge: Any, cache: Any, hf_logits: Tensor, pos: int | None) -> tuple[Tensor, Tensor]:
     """The last entry of logit_lens is HF's logits; in compatibility mode, its log-probs."""
     from transformer_lens.tools.analysis import logit_lens
 

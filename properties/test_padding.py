@@ -28,9 +28,7 @@ def padding_is_ignored(
     return comparable(bridge, padded), comparable(bridge, unpadded_logits(hf, ids, mask, text_kw))
 
 
-def padded_output_is_hfs(
-    bridge: Any, hf: Any, ids: Tensor, mask: Tensor, kw: dict[str, Any]
-) -> tuple[Tensor, Tensor]:
+def padded_output_is_hfs(bridge: Any, hf: Any, ids: Tensor, mask: Tensor, kw: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """Where HF itself cannot ignore the padding, real tokens get HF's padded output."""
     ours, theirs = (output(model, ids, kw | {"attention_mask": mask}) for model in (bridge, hf))
     return comparable(bridge, real_logits(ours, mask, kw)), comparable(bridge, real_logits(theirs, mask, kw))
@@ -54,7 +52,5 @@ def test_padding(specimen: Specimen, check: Check) -> None:
 
     excuse = hf_alone(hf_ignores_padding, "HF itself cannot ignore the padding")
     if not check(padding_is_ignored, ids=ids, mask=mask, unless=excuse) and not check.verdict.failures:
-        runs = hf_alone(
-            lambda: output(hf, ids, text_kw | {"attention_mask": mask}).isfinite().all(), "HF fails on it"
-        )
+        runs = hf_alone(lambda: output(hf, ids, text_kw | {"attention_mask": mask}).isfinite().all(), "HF fails on it")
         check(padded_output_is_hfs, ids=ids, mask=mask, kw=text_kw | positions, unless=runs)

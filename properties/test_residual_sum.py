@@ -22,9 +22,7 @@ def rows_sum_to_block_update(cache: Any, layer: int, end: str) -> Compared:
     """A block's rows of decompose_resid lead from resid_pre to resid_mid and resid_post."""
     start = cache.decompose_resid(layer=layer, incl_embeds=False)
     at_mid = end == "resid_mid"
-    rows = cache.decompose_resid(layer=layer + (not at_mid), mlp_input=at_mid, incl_embeds=False)[
-        len(start) :
-    ]
+    rows = cache.decompose_resid(layer=layer + (not at_mid), mlp_input=at_mid, incl_embeds=False)[len(start) :]
     return cache["resid_pre", layer] + rows.sum(0), cache[end, layer], rows.abs().sum(0)
 
 
@@ -66,8 +64,6 @@ def test_residual_sum(specimen: Specimen, check: Check) -> None:
         for end in ("resid_mid", "resid_post"):
             hook = f"blocks.{layer}.hook_{end}"
             if end == "resid_post" or hook in cached:
-                held.append(
-                    check(rows_sum_to_block_update, layer=layer, end=end, where=hook, may_refuse=True)
-                )
+                held.append(check(rows_sum_to_block_update, layer=layer, end=end, where=hook, may_refuse=True))
     if all(held):
         check(rows_sum_to_hfs_stream, last_block=components(specimen)[f"blocks.{layer}"])

@@ -16,7 +16,7 @@ def llama_with(sublayer):
     """A Llama adapter whose `sublayer` has the decorated class mixed in."""
 
     def decorate(mixin):
-        def __init__(self, cfg):  # noqa: N807
+        def __init__(self, cfg):
             Llama.__init__(self, cfg)
             part = self.component_mapping["blocks"].submodules[sublayer]
             part.__class__ = type(type(part).__name__, (mixin, type(part)), {})
@@ -53,9 +53,7 @@ class CapsBeforeScaling(Muse):
 class ScaledDirections(Granite):
     def postprocess_weights(self, bridge):
         plain = bridge.tokens_to_residual_directions
-        vars(bridge)["tokens_to_residual_directions"] = lambda tokens: (
-            plain(tokens) * self.output_logits_scale()
-        )
+        vars(bridge)["tokens_to_residual_directions"] = lambda tokens: plain(tokens) * self.output_logits_scale()
 
 
 class FoldsScaleIntoRawWeights(Cohere):
@@ -88,9 +86,7 @@ class ForcesActivationWhenBooting(Llama):
 
 class TransposesSquareWeights(Llama):
     def preprocess_weights(self, state_dict):
-        square = [
-            key for key, w in state_dict.items() if key.endswith("mlp.out.weight") and len(set(w.shape)) == 1
-        ]
+        square = [key for key, w in state_dict.items() if key.endswith("mlp.out.weight") and len(set(w.shape)) == 1]
         return state_dict | {key: state_dict[key].T.contiguous() for key in square}
 
 
@@ -134,7 +130,7 @@ class WrongMlpWidth(Llama):
 @llama_with("attn")
 class HeadsInReverse:
     @property
-    def W_O(self):  # noqa: N802
+    def W_O(self):
         return super().W_O.flip(0)
 
 

@@ -19,16 +19,12 @@ class Done:
     report: dict | None
 
     def result(self, architecture, name):
-        (found,) = [
-            r for r in self.report["results"] if (r["architecture"], r["property"]) == (architecture, name)
-        ]
+        (found,) = [r for r in self.report["results"] if (r["architecture"], r["property"]) == (architecture, name)]
         return found
 
 
 def environment(source=None, **more):
-    inherited = {
-        name: value for name, value in os.environ.items() if not name.startswith(("GITHUB_", "PYTEST_"))
-    }
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("GITHUB_", "PYTEST_"))}
     return inherited | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, [source, ROOT])))} | more
 
 
@@ -68,9 +64,7 @@ def check(tmp_path):
     from harness.api import check_architecture
 
     def check(architecture, *properties, profile="smoke", **options):
-        report = check_architecture(
-            architecture, properties=properties, profile=profile, out=tmp_path, **options
-        )
+        report = check_architecture(architecture, properties=properties, profile=profile, out=tmp_path, **options)
         return {result.property: result for result in report.results}
 
     return check

@@ -32,9 +32,7 @@ def test_every_way_of_running_gives_the_same_results(lenscheck, run, tmp_path):
         "report.json",
         ".lenscheck",
     }
-    assert alone.result("GPT2LMHeadModel", "hf_parity")["findings"][0]["config"] == {
-        "scale_attn_weights": False
-    }
+    assert alone.result("GPT2LMHeadModel", "hf_parity")["findings"][0]["config"] == {"scale_attn_weights": False}
 
     under_xdist = run(*PYTEST, *SMALL_RUN, "-n", "2", "--junitxml=junit.xml")
     assert (under_xdist.status, under_xdist.report["results"]) == (1, alone.report["results"])
@@ -66,9 +64,7 @@ def test_every_way_of_running_gives_the_same_results(lenscheck, run, tmp_path):
 
 
 def test_pytest_selects_with_k_and_its_controller_imports_no_torch(run, tmp_path):
-    spy = (
-        "import sys\ndef pytest_terminal_summary(): print('controller has torch:', 'torch' in sys.modules)\n"
-    )
+    spy = "import sys\ndef pytest_terminal_summary(): print('controller has torch:', 'torch' in sys.modules)\n"
     (tmp_path / "spy.py").write_text(spy)
     done = run(
         *PYTEST,
@@ -144,9 +140,7 @@ def test_the_worked_example_in_the_docs(lenscheck, run, tmp_path):
     """Its commands are run as written, except for the time that they are given."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     page = (ROOT / "docs" / "new-adapter.md").read_text().replace("\\\n", "")
-    fuzz, replay, rerun = (
-        shlex.split(line)[1:] for line in re.findall(r"^lenscheck .*hyperclovax.*", page, re.M)
-    )
+    fuzz, replay, rerun = (shlex.split(line)[1:] for line in re.findall(r"^lenscheck .*hyperclovax.*", page, re.M))
 
     found = lenscheck(*fuzz, "--time", "5", "--seed", "1", "--profile", "smoke")
     finding = found.result("HyperCLOVAXForCausalLM", "logit_scale")["findings"][0]
@@ -192,12 +186,8 @@ def test_entry_point_adapters_are_picked_up(lenscheck, tmp_path):
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: extra\nVersion: 1.0\n")
     target = "transformer_lens.model_bridge.supported_architectures:MistralArchitectureAdapter"
-    (info / "entry_points.txt").write_text(
-        f"[transformer_lens.architectures]\nMinistralForCausalLM = {target}\n"
-    )
-    done = lenscheck(
-        "run", "--arch=ministral", "--property=hf_parity", "--profile=smoke", "-n", "1", source=tmp_path
-    )
+    (info / "entry_points.txt").write_text(f"[transformer_lens.architectures]\nMinistralForCausalLM = {target}\n")
+    done = lenscheck("run", "--arch=ministral", "--property=hf_parity", "--profile=smoke", "-n", "1", source=tmp_path)
     assert done.result("MinistralForCausalLM", "hf_parity")["examples"] == 4
 
 

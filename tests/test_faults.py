@@ -32,14 +32,10 @@ from harness.session import Session
 )
 def test_a_dying_adapter_is_a_finding_and_the_search_goes_on(adapter, how):
     timeout = 2.0 if adapter is broken.Hangs else 30.0
-    options = Options(
-        arch=("llama",), property=("hf_parity",), profile="smoke", case_timeout=timeout, no_known=True
-    )
+    options = Options(arch=("llama",), property=("hf_parity",), profile="smoke", case_timeout=timeout, no_known=True)
     *_, outcome = Session(options, adapter=adapter).check("LlamaForCausalLM")
     (result,) = outcome.results
-    assert [(f.symptom, f.config) for f in result.findings if f.fatal] == [
-        (f"survives: {how}", {"mlp_bias": True})
-    ]
+    assert [(f.symptom, f.config) for f in result.findings if f.fatal] == [(f"survives: {how}", {"mlp_bias": True})]
     assert result.status == "failed"
     assert result.examples >= 3
 
@@ -52,10 +48,7 @@ def test_other_architectures_are_checked_after_a_crash(lenscheck, tmp_path):
     options = ["--property", "builds", "--profile", "smoke", "-n", "1", "--plugin", "crash.py"]
     done = lenscheck("run", "--arch", "arcee", "--arch", "gptj", *options)
     assert done.status == 1
-    assert (
-        done.result("ArceeForCausalLM", "builds")["findings"][0]["symptom"]
-        == "survives: exited with status 3"
-    )
+    assert done.result("ArceeForCausalLM", "builds")["findings"][0]["symptom"] == "survives: exited with status 3"
     assert done.result("GPTJForCausalLM", "builds")["examples"] == 4
 
 

@@ -36,12 +36,8 @@ class Checkout:
 def checkout(tmp_path):
     checkout = Checkout(tmp_path / "tl")
     ignored = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(
-        release("4.5.0") / "transformer_lens", checkout.folder / "transformer_lens", ignore=ignored
-    )
-    (checkout.folder / "pyproject.toml").write_text(
-        '[tool.pytest.ini_options]\naddopts = ["--no-such-plugin"]\n'
-    )
+    shutil.copytree(release("4.5.0") / "transformer_lens", checkout.folder / "transformer_lens", ignore=ignored)
+    (checkout.folder / "pyproject.toml").write_text('[tool.pytest.ini_options]\naddopts = ["--no-such-plugin"]\n')
     (checkout.folder / "conftest.py").write_text("raise SystemExit('must not be read')\n")
     checkout.git("init", "-q", "-b", "main")
     checkout.git("add", ".")
@@ -66,9 +62,7 @@ def test_breaking_granites_scale_fails_and_leaves_the_checkout_alone(lenscheck, 
     checkout.edit(f"{ADAPTERS}/granite.py", "return 1.0 / float(", "return 1.0 * float(")
     before = checkout.git("status", "--porcelain", "--ignored")
     outputs = ["--junit", tmp_path / "gate.xml"]
-    done = lenscheck(
-        "gate", *QUICK, *outputs, cwd=checkout.folder, GITHUB_STEP_SUMMARY=str(tmp_path / "summary.md")
-    )
+    done = lenscheck("gate", *QUICK, *outputs, cwd=checkout.folder, GITHUB_STEP_SUMMARY=str(tmp_path / "summary.md"))
     assert done.status == 1
     assert set(done.report["gate"]["selection"]) == GRANITES
     assert {r["architecture"] for r in done.report["results"] if r["status"] == "failed"} == GRANITES
@@ -88,9 +82,7 @@ def test_adding_an_adapter_selects_only_it(lenscheck, checkout):
         'from .ministral import MinistralAdapter\n__all__ = ["MinistralAdapter",',
     )
     factory = "transformer_lens/factories/architecture_adapter_factory.py"
-    checkout.edit(
-        factory, "    ArceeArchitectureAdapter,\n", "    ArceeArchitectureAdapter,\n    MinistralAdapter,\n"
-    )
+    checkout.edit(factory, "    ArceeArchitectureAdapter,\n", "    ArceeArchitectureAdapter,\n    MinistralAdapter,\n")
     checkout.edit(factory, '    "BD3LM":', '    "MinistralForCausalLM": MinistralAdapter,\n    "BD3LM":')
     checkout.edit(
         "transformer_lens/tools/model_registry/__init__.py",
@@ -115,9 +107,7 @@ def test_shared_code_selects_all_that_use_it(checkout):
     def selection():
         return select(changed_files(base, checkout.folder), base, checkout.folder, lineages, lineages)
 
-    checkout.append(
-        "transformer_lens/model_bridge/generalized_components/mpt_alibi_attention.py", "LIMIT = 1\n"
-    )
+    checkout.append("transformer_lens/model_bridge/generalized_components/mpt_alibi_attention.py", "LIMIT = 1\n")
     assert set(selection()) == {"MptForCausalLM", "MPTForCausalLM"}
     checkout.append("transformer_lens/ActivationCache.py", "LIMIT = 1\n")
     assert set(selection()) == set(lineages)
@@ -126,9 +116,7 @@ def test_shared_code_selects_all_that_use_it(checkout):
 def test_old_failures_pass_but_a_second_fault_or_lost_coverage_does_not(lenscheck, checkout):
     checkout.append(f"{ADAPTERS}/gpt2.py", "HARMLESS = 1\n")
     checkout.append(f"{ADAPTERS}/arcee.py", "ArceeArchitectureAdapter.supports_compatibility_mode = False\n")
-    fault = (
-        "\nGemma2ArchitectureAdapter.prepare_model = lambda _, hf: hf.lm_head.weight.data.mul_({}).shape\n"
-    )
+    fault = "\nGemma2ArchitectureAdapter.prepare_model = lambda _, hf: hf.lm_head.weight.data.mul_({}).shape\n"
     checkout.append(f"{ADAPTERS}/gemma2.py", fault.format(1.1))
     checkout.git("commit", "-qm", "An old fault", f"{ADAPTERS}/gemma2.py")
     checkout.append(f"{ADAPTERS}/gemma2.py", fault.format(1.5))

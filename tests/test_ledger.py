@@ -63,16 +63,9 @@ def test_an_entry_covers_its_bug_hides_no_other_and_is_reported_once_stale(check
     from harness.api import check_architecture
 
     ledger, name = tmp_path / "known.toml", "compat_invariance"
-    (finding,) = [
-        f for f in check("llama", name, adapter=broken.DropsMlpBias)[name].findings if f.property == name
-    ]
+    (finding,) = [f for f in check("llama", name, adapter=broken.DropsMlpBias)[name].findings if f.property == name]
     for _ in range(2):
-        assert (
-            main(
-                ["accept", finding.saved_case, "--known", str(ledger), "--cause", 'says "why"\nin two lines']
-            )
-            == 0
-        )
+        assert main(["accept", finding.saved_case, "--known", str(ledger), "--cause", 'says "why"\nin two lines']) == 0
     entries = read_ledger(ledger).finding
     assert (len(entries), entries[-1].when) == (len(read_ledger(PACKAGED).finding) + 1, ["mlp_bias == true"])
 
@@ -85,9 +78,7 @@ def test_an_entry_covers_its_bug_hides_no_other_and_is_reported_once_stale(check
 
 def test_every_packaged_entry_reproduces_without_the_harness(tmp_path):
     entries = read_ledger(PACKAGED).finding
-    verdicts = iter(
-        Session(Options()).run_cases([(e.pinned, name) for e in entries for name in e.properties])
-    )
+    verdicts = iter(Session(Options()).run_cases([(e.pinned, name) for e in entries for name in e.properties]))
     scripts, expected = [], {}
     for entry in entries:
         own = [next(verdicts) for _ in entry.properties]

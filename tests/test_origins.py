@@ -55,9 +55,7 @@ def test_without_its_code_an_adapter_is_still_checked_alone(check):
 
 @pytest.fixture
 def released():
-    config = transformers.GraniteConfig(
-        logits_scaling=8.0, hidden_act="gelu", architectures=["GraniteForCausalLM"]
-    )
+    config = transformers.GraniteConfig(logits_scaling=8.0, hidden_act="gelu", architectures=["GraniteForCausalLM"])
     return config.to_json_string()
 
 

@@ -11,25 +11,19 @@ GRANITE = "GraniteForCausalLM"
 
 
 def scale_triggers(result):
-    return {
-        name for f in result["findings"] for name in f["config"] if "scal" in name or "multiplier" in name
-    }
+    return {name for f in result["findings"] for name in f["config"] if "scal" in name or "multiplier" in name}
 
 
 def test_the_scale_bug_is_found_in_4_3_0_and_only_where_it_is(lenscheck):
     names = ["granite", "granitemoe", "falcon_h1", "llama", "cohere", "muse_glimmer"]
     old = release("4.3.0")
-    done = lenscheck(
-        "run", "--no-known", *FIRST_THREE, *(w for name in names for w in ("--arch", name)), source=old
-    )
+    done = lenscheck("run", "--no-known", *FIRST_THREE, *(w for name in names for w in ("--arch", name)), source=old)
     assert done.status == 1
     assert f"transformer-lens 4.3.0 ({old / 'transformer_lens'})" in done.text
     for name in ("logit_scale", "dla_sum"):
         result = done.result(GRANITE, name)
         assert result["status"] == "failed"
-        assert {tuple(f["config"]) for f in result["findings"] if f["property"] == name} == {
-            ("logits_scaling",)
-        }
+        assert {tuple(f["config"]) for f in result["findings"] if f["property"] == name} == {("logits_scaling",)}
         assert scale_triggers(done.result("LlamaForCausalLM", name)) == set()
         assert scale_triggers(done.result("CohereForCausalLM", name)) == set()
     assert scale_triggers(done.result("GraniteMoeForCausalLM", "logit_scale")) == {"logits_scaling"}

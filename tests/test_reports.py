@@ -56,9 +56,7 @@ def test_hostile_text_stays_text(hostile):
     assert "\x1b" not in terminal.summary(hostile)
     ((finding, _),) = hostile.findings()
     for source in (finding.script, regression_test(finding)):
-        assert HOSTILE in [
-            node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)
-        ]
+        assert HOSTILE in [node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)]
 
 
 def test_assert_consistent_raises_with_the_summary(sample_report):
@@ -91,9 +89,7 @@ def test_a_long_markdown_report_fits_a_pr_comment(sample_report):
     finding = sample_report.findings()[-1][0]
     findings = [finding.model_copy(update={"architecture": f"A{n}"}) for n in range(300)]
     text = markdown.render(
-        Report(
-            results=[Result(architecture="A", property=finding.property, status="failed", findings=findings)]
-        )
+        Report(results=[Result(architecture="A", property=finding.property, status="failed", findings=findings)])
     )
     assert len(text) < 65_536
     assert "more new findings" in text

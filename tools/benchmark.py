@@ -53,9 +53,7 @@ class Bench:
 
     def run(self, front: list[str], keys: list[str], names: list[str], workers: int) -> tuple[Report, float]:
         options = [*(f"--arch={key}" for key in keys), *(f"--property={name}" for name in names)]
-        seconds = self.timed(
-            *front, *options, f"--seed={self.seed}", "--json=report.json", "-n", str(workers)
-        )
+        seconds = self.timed(*front, *options, f"--seed={self.seed}", "--json=report.json", "-n", str(workers))
         return Report.model_validate_json((self.folder / "report.json").read_text()), seconds
 
     def throughput(self, label: str, names: list[str], examples: int, target: str) -> Iterator[Measure]:
@@ -118,9 +116,7 @@ class Bench:
         designed, drawn = [], []
         for key in self.keys:
             knobs = self.session.origin(key).space(self.seed).knobs
-            designed.append(
-                len(list(covering_rows(knobs, np.random.default_rng(self.seed), all_values=False)))
-            )
+            designed.append(len(list(covering_rows(knobs, np.random.default_rng(self.seed), all_values=False))))
             values = [(name, value) for name, knob in knobs.items() for value in range(knob.common)]
             missing = {(a, b) for a, b in itertools.combinations(values, 2) if a[0] != b[0]}
             needed = 0
@@ -138,9 +134,7 @@ class Bench:
             yield label, f"{two:.0f} s", f"{one:.0f} s", one / two, "≥ 1.8"
 
     def latency(self) -> Iterator[Measure]:
-        statement = (
-            "import transformer_lens.model_bridge, transformer_lens.factories.architecture_adapter_factory"
-        )
+        statement = "import transformer_lens.model_bridge, transformer_lens.factories.architecture_adapter_factory"
         importing = statistics.median(self.timed("-c", statement) for _ in range(3))
         for side in ("base", "head"):
             shutil.copytree(
@@ -152,9 +146,7 @@ class Bench:
             "a"
         ) as file:
             file.write("HARMLESS = 1\n")
-        gate = self.timed(
-            "-m", "harness", "gate", "--base=base", "--head=head", f"--seed={self.seed}", "--out=gate"
-        )
+        gate = self.timed("-m", "harness", "gate", "--base=base", "--head=head", f"--seed={self.seed}", "--out=gate")
         yield (
             "Gate on a one-adapter change, against the import",
             f"{gate:.1f} s",
@@ -174,16 +166,10 @@ class Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--arch", action="append", help="registry keys of text decoders (default: a sample of four)"
-    )
+    parser.add_argument("--arch", action="append", help="registry keys of text decoders (default: a sample of four)")
     parser.add_argument("--seed", type=int, default=101)
-    parser.add_argument(
-        "--full", action="store_true", help="compare worker counts on every architecture (two hours)"
-    )
-    parser.add_argument(
-        "--only", action="append", choices=["three", "all", "floor", "covering", "workers", "latency"]
-    )
+    parser.add_argument("--full", action="store_true", help="compare worker counts on every architecture (two hours)")
+    parser.add_argument("--only", action="append", choices=["three", "all", "floor", "covering", "workers", "latency"])
     arguments = parser.parse_args()
     out = sys.stdout
     quieten()

@@ -41,9 +41,7 @@ def test_plain(key: str, name: str) -> None:
     )
     @given(rows(space.knobs))
     def run(row: Row) -> None:
-        compared.append(
-            evaluate(origin, session.claims, space.case(row), [name], {}, lambda _: None)[name].compared
-        )
+        compared.append(evaluate(origin, session.claims, space.case(row), [name], {}, lambda _: None)[name].compared)
 
     started = time.perf_counter()
     run()

@@ -43,9 +43,7 @@ BUGS = [Bug(**entry) for entry in json.loads(Path(__file__).with_name("real_bugs
 
 def _is_mended(finding: Finding, verdict: Verdict) -> bool:
     """The comparison that failed was reached on the fixed release, and held or was refused on purpose."""
-    reached = (verdict.compared or verdict.refusals) and all(
-        f.property == finding.property for f in verdict.failures
-    )
+    reached = (verdict.compared or verdict.refusals) and all(f.property == finding.property for f in verdict.failures)
     return bool(reached) and all(failure.signature() != finding.signature() for failure in verdict.failures)
 
 
@@ -63,9 +61,7 @@ def own_coverage_check(key: str) -> Iterator[str]:
     origin = Session(Options(no_known=True)).origin(key)
     case = origin.space(0).case({}).model_copy(update={"loader": "boot"})
     bridge = origin.wrap(origin.build(case), case)
-    summary = run_coverage_checks(
-        bridge, origin.build(case), lambda: origin.wrap(origin.build(case), case), "abcdefgh"
-    )
+    summary = run_coverage_checks(bridge, origin.build(case), lambda: origin.wrap(origin.build(case), case), "abcdefgh")
     failed = [check["name"] for check in summary["checks"] if check["status"].lower().startswith("fail")]
     yield f"fails {', '.join(failed)}" if failed else "passes"
 
@@ -85,18 +81,14 @@ def score(seeds: list[int], workers: int) -> tuple[dict[int, set[int]], dict[int
                     pool.submit(("baseline", index, 0), own_coverage_check, bug.architecture)
                     for seed in seeds:
                         options = Options(property=(bug.property,), seed=seed, no_known=True)
-                        pool.submit(
-                            ("search", index, seed), tasks.check_architecture, options, bug.architecture
-                        )
+                        pool.submit(("search", index, seed), tasks.check_architecture, options, bug.architecture)
             for event in (event for event in events(pool) if not event.done):
                 step, index, seed = event.tag
                 if step == "baseline":
                     baseline[index] = event.value
                 elif step == "fixed":
                     pairs = zip(candidates[index], event.value, strict=True)
-                    found[index] = {
-                        seed for (seed, finding), verdict in pairs if _is_mended(finding, verdict)
-                    }
+                    found[index] = {seed for (seed, finding), verdict in pairs if _is_mended(finding, verdict)}
                 elif event.value.finished:
                     shown = [f for f in event.value.results[0].findings if BUGS[index].is_shown_by(f)]
                     candidates[index] += [(seed, finding) for finding in shown]
@@ -112,14 +104,10 @@ def main() -> int:
     seeds = arguments.seed or [1, 2, 3]
     found, baseline = score(seeds, arguments.workers)
     print(
-        "| Architecture | Property | Bug | In | Fixed in | lenscheck | TL's `adapter_coverage` |\n"
-        + "|---" * 7
-        + "|"
+        "| Architecture | Property | Bug | In | Fixed in | lenscheck | TL's `adapter_coverage` |\n" + "|---" * 7 + "|"
     )
     for index, bug in enumerate(BUGS):
-        verdict = (
-            f"{'found' if len(found[index]) == len(seeds) else 'MISSED'} {len(found[index])}/{len(seeds)}"
-        )
+        verdict = f"{'found' if len(found[index]) == len(seeds) else 'MISSED'} {len(found[index])}/{len(seeds)}"
         cells = [bug.architecture, f"`{bug.property}`", bug.what, bug.buggy, bug.fixed or "live", verdict]
         print("|", " | ".join([*cells, baseline[index]]), "|")
     always = sum(len(on) == len(seeds) for on in found.values())

@@ -23,9 +23,7 @@ def regression_test(finding: Finding) -> str:
     except SyntaxError as error:
         raise UsageError(f"the saved case's script is damaged: {error}") from error
     imports = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
-    steps = [
-        node for node in statements if node not in imports and "set_grad_enabled" not in ast.unparse(node)
-    ]
+    steps = [node for node in statements if node not in imports and "set_grad_enabled" not in ast.unparse(node)]
     if not steps:
         raise UsageError("the saved case holds no script")
     name = re.sub(r"[^a-z0-9]+", "_", finding.name().lower())

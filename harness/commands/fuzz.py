@@ -19,9 +19,7 @@ from harness.results import Coverage, Finding, Outcome, Report, Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--time", type=seconds, default=60.0, metavar="SECONDS", help="how long (default: 60)"
-    )
+    parser.add_argument("--time", type=seconds, default=60.0, metavar="SECONDS", help="how long (default: 60)")
     add_options(parser.add_argument)
     add_workers(parser)
 

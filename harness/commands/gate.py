@@ -38,19 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     options = Options.parsed(arguments)
     if options.adapter:
-        raise UsageError(
-            "the gate compares two TransformerLens trees; use `lenscheck run` or `fuzz` with --adapter"
-        )
+        raise UsageError("the gate compares two TransformerLens trees; use `lenscheck run` or `fuzz` with --adapter")
     if arguments.lenscheck_out is None:  # The checkout stays untouched.
-        options = dataclasses.replace(
-            options, out=f"{tempfile.gettempdir()}/lenscheck-gate-{uuid.uuid4().hex[:8]}"
-        )
+        options = dataclasses.replace(options, out=f"{tempfile.gettempdir()}/lenscheck-gate-{uuid.uuid4().hex[:8]}")
     recorder = Recorder(options)
     with tempfile.TemporaryDirectory(prefix="lenscheck-") as name, recorder.interruptible():
         scratch = Path(name)
-        head = (
-            sources.resolve("--head", arguments.head, scratch) if arguments.head else sources.working_tree()
-        )
+        head = sources.resolve("--head", arguments.head, scratch) if arguments.head else sources.working_tree()
         if arguments.base:
             base = sources.resolve("--base", arguments.base, scratch)
         else:
@@ -86,9 +80,7 @@ def _run(arguments: argparse.Namespace, options: Options, recorder: Recorder, ba
         selection = select(changed, base, head, before, after)
         recorder.environment = surveys[HEAD].environment
         if options.arch:
-            chosen, recorder.named = head_pool.call(
-                tasks.match_architectures, options.arch, list(before | after)
-            )
+            chosen, recorder.named = head_pool.call(tasks.match_architectures, options.arch, list(before | after))
             selection = {key: selection.get(key, "named with --arch") for key in chosen}
         keys = share(selection, *options.shard) if options.shard else dearest_first(selection)
         assert recorder.gate is not None

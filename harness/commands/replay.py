@@ -21,9 +21,7 @@ def execute(arguments: argparse.Namespace) -> int:
     finding, options = saved.read_case(arguments.file), Options.parsed(arguments)
     if missing := saved.missing_options(finding, options):
         flags = shlex.join(word for pair in missing.items() for word in pair)
-        raise UsageError(
-            f"this case ran with {terminal.printable(flags)}; if you trust that, add it to the command"
-        )
+        raise UsageError(f"this case ran with {terminal.printable(flags)}; if you trust that, add it to the command")
     options = dataclasses.replace(options, arch=(finding.architecture,), no_known=True)
     with Pool(1) as pool:
         print(wording.header(pool.call(tasks.survey, options).environment))

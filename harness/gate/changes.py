@@ -15,21 +15,13 @@ def parse(path: Path) -> ast.Module:
     """The code without its docstrings. A missing file is empty."""
     tree = ast.parse(path.read_bytes() if path.is_file() else b"", str(path))
     for node in ast.walk(tree):
-        if (
-            isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
-            and ast.get_docstring(node) is not None
-        ):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
             node.body = node.body[1:]
     return tree
 
 
 def changed_files(base: Path, head: Path) -> list[Path]:
-    paths = {
-        path.relative_to(root)
-        for root in (base, head)
-        for path in (root / PACKAGE).rglob("*")
-        if path.is_file()
-    }
+    paths = {path.relative_to(root) for root in (base, head) for path in (root / PACKAGE).rglob("*") if path.is_file()}
     relevant = (p for p in paths if p.suffix.lower() not in _PROSE and not p.is_relative_to(_HUB_CATALOGUE))
     return sorted(path for path in relevant if not _same(base / path, head / path))
 
@@ -64,7 +56,7 @@ class _Registrations(ast.NodeTransformer):
         self._statement = ast.dump(node.targets[0] if isinstance(node, ast.Assign) else node.target)
         return self.generic_visit(node)
 
-    visit_AnnAssign = visit_Assign  # noqa: N815
+    visit_AnnAssign = visit_Assign
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.AST | None:
         self._statement = f"{node.level}{node.module}"
@@ -72,11 +64,7 @@ class _Registrations(ast.NodeTransformer):
         return node if node.names else None
 
     def visit_Dict(self, node: ast.Dict) -> ast.AST:
-        kept = [
-            (key, value)
-            for key, value in zip(node.keys, node.values, strict=True)
-            if not self._lift(key, value)
-        ]
+        kept = [(key, value) for key, value in zip(node.keys, node.values, strict=True) if not self._lift(key, value)]
         node.keys, node.values = [key for key, _ in kept], [value for _, value in kept]
         return self.generic_visit(node)
 
@@ -84,7 +72,7 @@ class _Registrations(ast.NodeTransformer):
         node.elts = [element for element in node.elts if not self._lift(element)]
         return self.generic_visit(node)
 
-    visit_Set = visit_Tuple = visit_List  # noqa: N815
+    visit_Set = visit_Tuple = visit_List
 
 
 def registration_edit(old: Path, new: Path, names: set[str]) -> set[str] | None:

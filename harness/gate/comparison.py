@@ -9,9 +9,7 @@ from harness.results import Failure, Finding, Outcome, Result, Status, Verdict
 @dataclass
 class Side:
     outcome: Outcome
-    replayed: dict[str, Verdict] = field(
-        default_factory=dict
-    )  # This side's verdict on each finding of the other.
+    replayed: dict[str, Verdict] = field(default_factory=dict)  # This side's verdict on each finding of the other.
 
     def findings(self) -> dict[str, Finding]:
         return {finding.name(): finding for result in self.outcome.results for finding in result.findings}
@@ -37,9 +35,7 @@ def _is_fixed(finding: Finding, on_head: Verdict) -> bool:
     """It holds now, or TL declines on purpose; being blocked by an earlier failure is neither."""
     if on_head.harness_error or on_head.unavailable or on_head.rejected:
         return False
-    return all(
-        new.property == finding.property and _kind(new)[:2] != _kind(finding)[:2] for new in on_head.failures
-    )
+    return all(new.property == finding.property and _kind(new)[:2] != _kind(finding)[:2] for new in on_head.failures)
 
 
 def compare(base: Side, head: Side) -> Outcome:
@@ -52,9 +48,7 @@ def compare(base: Side, head: Side) -> Outcome:
     for result in head.outcome.results:
         old = earlier[result.property]
         findings = [
-            f.model_copy(
-                update={"change": "already_there" if _was_there(f, base.replayed[f.name()]) else "new"}
-            )
+            f.model_copy(update={"change": "already_there" if _was_there(f, base.replayed[f.name()]) else "new"})
             for f in result.findings
         ]
         if loss := _lost_coverage(old, result, remedies):

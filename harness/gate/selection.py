@@ -30,17 +30,13 @@ def select(changed: list[Path], base: Path, head: Path, before: Lineages, after:
     reasons: dict[str, list[str]] = {key: [] for key in lineages}
     for key in lineages:
         if before.get(key, [])[:1] != after.get(key, [])[:1]:
-            verb = (
-                "is new" if key not in before else "is gone" if key not in after else "names another adapter"
-            )
+            verb = "is new" if key not in before else "is gone" if key not in after else "names another adapter"
             reasons[key].append(f"its registry entry {verb}")
     graph = ImportGraph(head)
     for path in changed:
         module = module_name(path)
         is_adapter = module.startswith(f"{_ADAPTERS}.")
-        edited = (
-            None if is_adapter or path.suffix != ".py" else registration_edit(base / path, head / path, names)
-        )
+        edited = None if is_adapter or path.suffix != ".py" else registration_edit(base / path, head / path, names)
         if edited is not None:
             chosen = {key: f"{path} changes its entry" for key in lineages if edited & {key, *classes[key]}}
         elif _may_serve_only_some(path, graph):

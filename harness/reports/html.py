@@ -23,8 +23,7 @@ def _across(error: float) -> float:
 def _points(report: Report, properties: list[str]) -> list[dict[str, object]]:
     measured = [(r.architecture, r.property, r.max_error, "passed") for r in report.results]
     measured += [
-        (f.architecture, f.property, f.error, "failed" if f.is_new() else "known")
-        for f, _ in report.findings()
+        (f.architecture, f.property, f.error, "failed" if f.is_new() else "known") for f, _ in report.findings()
     ]
     return [
         {

@@ -19,9 +19,7 @@ def render(report: Report) -> str:
     suite = ElementTree.SubElement(root, "testsuite", name="lenscheck")
 
     def add(architecture: str, name: str, tag: str | None, message: str, body: str = "") -> None:
-        case = ElementTree.SubElement(
-            suite, "testcase", classname=printable(architecture), name=printable(name)
-        )
+        case = ElementTree.SubElement(suite, "testcase", classname=printable(architecture), name=printable(name))
         if tag:
             ElementTree.SubElement(case, tag, message=printable(message)).text = printable(body)
 

@@ -10,9 +10,7 @@ _BUDGET = 60_000  # GitHub refuses a comment of more than 65,536 characters.
 
 def text(raw: str) -> str:
     """Plain text on one line: nothing in it is markup, a link or a mention."""
-    return re.sub(
-        r"[&<>|`*\[\]\\~#@$!]|(?<!\w)_|_(?!\w)|:(?=//)", lambda m: f"&#{ord(m[0])};", " ".join(raw.split())
-    )
+    return re.sub(r"[&<>|`*\[\]\\~#@$!]|(?<!\w)_|_(?!\w)|:(?=//)", lambda m: f"&#{ord(m[0])};", " ".join(raw.split()))
 
 
 def code_block(source: str, language: str = "python") -> str:
@@ -26,9 +24,7 @@ def folded(summary: str, body: str) -> str:
 
 def _finding(finding: Finding, blocked: list[str]) -> str:
     facts = wording.facts(finding, blocked)
-    lines = [
-        f"- **{label}:** {text(value)}" for label, value in facts.items() if label not in ("script", "case")
-    ]
+    lines = [f"- **{label}:** {text(value)}" for label, value in facts.items() if label not in ("script", "case")]
     script = [folded("Script", code_block(finding.script))] if finding.script else []
     return "\n\n".join([f"### {text(wording.title(finding))}", "\n".join(lines), *script])
 
@@ -47,9 +43,7 @@ def render(report: Report) -> str:
         "Already there": wording.changed(report, "already_there"),
         "Known findings": sorted({finding.known for finding, _ in findings if finding.known}),
         "Why these architectures": wording.selection(report.gate) if report.gate else [],
-        "Not checked": [
-            f"{names}: {why} ({', '.join(keys)})" for names, why, keys in wording.unchecked(report)
-        ],
+        "Not checked": [f"{names}: {why} ({', '.join(keys)})" for names, why, keys in wording.unchecked(report)],
         "Remarks": wording.remarks(report),
     }
     folds = []

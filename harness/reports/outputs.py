@@ -11,9 +11,7 @@ WRITERS = {"markdown": markdown.render, "html": html.render, "junit": junit.rend
 
 
 def add_outputs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--markdown", "--md", type=Path, metavar="FILE", help="write a summary for a PR comment"
-    )
+    parser.add_argument("--markdown", "--md", type=Path, metavar="FILE", help="write a summary for a PR comment")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write one self-contained page")
     parser.add_argument("--junit", "--junitxml", type=Path, metavar="FILE", help="write JUnit XML")
 

@@ -10,9 +10,7 @@ from harness.results import Environment, Finding, Gate, Report, Status
 
 def header(environment: Environment) -> str:
     versions = dict(environment.versions)
-    subject = (
-        f"transformer-lens {versions.pop('transformer-lens', '?')} ({environment.transformer_lens_folder})"
-    )
+    subject = f"transformer-lens {versions.pop('transformer-lens', '?')} ({environment.transformer_lens_folder})"
     return ", ".join([subject, *(f"{name} {version}" for name, version in versions.items())])
 
 
@@ -61,15 +59,13 @@ def unchecked(report: Report) -> list[tuple[str, str, list[str]]]:
     everything = {result.property for result in report.results}
     for result in report.results:
         if not result.examples and result.status != "error":
-            reason = re.split(r"(?<=[a-z)])\. ", result.reason or "only findings")[0].partition(
-                "; the adapter-only"
-            )[0]
+            reason = re.split(r"(?<=[a-z)])\. ", result.reason or "only findings")[0].partition("; the adapter-only")[0]
             by_reason[result.architecture, reason].append(result.property)
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (architecture, reason), names in by_reason.items():
-        groups[
-            "all properties" if set(names) == everything and len(names) > 1 else ", ".join(names), reason
-        ].append(architecture)
+        groups["all properties" if set(names) == everything and len(names) > 1 else ", ".join(names), reason].append(
+            architecture
+        )
     return [(names, reason, architectures) for (names, reason), architectures in sorted(groups.items())]
 
 
@@ -101,9 +97,7 @@ def remarks(report: Report) -> list[str]:
         if coverage.undrawn_fields:
             lines.append(f"{key}: no rule draws {', '.join(coverage.undrawn_fields)}")
         if coverage.rejected and coverage.rejected >= 0.05 * coverage.drawn:
-            lines.append(
-                f"{key}: HF rejected {coverage.rejected} of {coverage.drawn} configs ({coverage.rejection})"
-            )
+            lines.append(f"{key}: HF rejected {coverage.rejected} of {coverage.drawn} configs ({coverage.rejection})")
     return lines
 
 

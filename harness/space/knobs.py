@@ -14,9 +14,7 @@ from harness.space.scope import Row, Schema, Scope
 # Each value is a set of changes to the simplest case.
 _SETTINGS: dict[str, Draw] = {
     "loader": draw({}, {"loader": "boot"}, {ATTENTION: "sdpa"}),
-    "input_shape": draw(
-        {}, {"batch": 4, "length": 4}, {"batch": 1, "length": 8}, rare=[{"batch": 3, "length": 1}]
-    ),
+    "input_shape": draw({}, {"batch": 4, "length": 4}, {"batch": 1, "length": 8}, rare=[{"batch": 3, "length": 1}]),
     "position": draw({}, rare=[{"position": 0}, {"position": -2}]),
     "padding": draw({}, {"padding": "left"}),
     "final_norm": draw({}, {"final_norm": "identity"}),
@@ -59,9 +57,7 @@ class Space:
         settings = _SETTINGS | {"weights": draw(*({"weight_seed": first_seed + n} for n in range(2)))}
         if "media" in schema.rules and not needs_media:
             settings["with_media"] = choice({}, {"media": True})
-        self._settings = {
-            name: _without(rule, impossible) for name, rule in settings.items() if name not in impossible
-        }
+        self._settings = {name: _without(rule, impossible) for name, rule in settings.items() if name not in impossible}
 
     def without_settings(self) -> Space:
         self._settings = {}
@@ -79,9 +75,7 @@ class Space:
     def held(self) -> dict[str, str]:
         """Field -> why it is not drawn."""
         return {
-            part.prefix + name: rule.reason
-            if isinstance(rule, Hold)
-            else "one tiny size; other sizes follow it"
+            part.prefix + name: rule.reason if isinstance(rule, Hold) else "one tiny size; other sizes follow it"
             for part in self.schema.walk()
             for name, rule in part.rules.items()
             if isinstance(rule, Hold) or (rule.is_field and len(rule.values) == 1)

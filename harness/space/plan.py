@@ -24,10 +24,7 @@ def plan(space: Space, profile: str, run_seed: int) -> list[Row]:
     else:
         designed = list(covering_rows(knobs, generator, all_values=profile == "deep"))
     drawn = random_rows(knobs, _RANDOM_ROWS[profile], own_seed)
-    return [
-        {name: index for name, index in row.items() if index} | space.pinned
-        for row in [{}, *designed, *drawn]
-    ]
+    return [{name: index for name, index in row.items() if index} | space.pinned for row in [{}, *designed, *drawn]]
 
 
 def _spread(knobs: dict[str, Draw], generator: np.random.Generator) -> list[Row]:

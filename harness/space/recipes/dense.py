@@ -17,9 +17,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "num_ln_in_parallel_attn": draw(None, 1, lambda c: 2 if c.new_decoder_architecture else None),
     },
     "gpt_neo": {
-        "attention_types": size(
-            lambda c: [[["global"], c.depth]], lambda c: [[layers("local", "global")(c), 1]]
-        ),
+        "attention_types": size(lambda c: [[["global"], c.depth]], lambda c: [[layers("local", "global")(c), 1]]),
     },
     "mpt": {
         "expansion_ratio": size(4, 1),

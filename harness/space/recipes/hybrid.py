@@ -14,9 +14,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "head_dim": follow(lambda c: c.expand * c.hidden // c.heads),
     },
     "mamba falcon_mamba": {"hidden_size": size(48, 16)},
-    "bamba": {
-        "attn_layer_indices": size(lambda c: [c.depth - 1], [0], rare=[lambda c: list(range(c.depth))])
-    },
+    "bamba": {"attn_layer_indices": size(lambda c: [c.depth - 1], [0], rare=[lambda c: list(range(c.depth))])},
     "falcon_h1": {
         "mamba_d_ssm": size(32, None),
         "mlp_multipliers": draw([1.0, 1.0], [2.5, 0.25]),

@@ -11,9 +11,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "deepseek_v2 deepseek_v3 youtu glm4_moe_lite glm_moe_dsa minicpm3": {
         "num_key_value_heads": follow(lambda c: c.heads),  # Latent attention expands to every head.
     },
-    "deepseek_v2 deepseek_v3 youtu glm4_moe_lite minicpm3": {
-        "q_lora_rank": size(20, None, lambda c: c.hidden)
-    },
+    "deepseek_v2 deepseek_v3 youtu glm4_moe_lite minicpm3": {"q_lora_rank": size(20, None, lambda c: c.hidden)},
     "glm4_moe_lite": {"partial_rotary_factor": choice(1.0)},  # HF's attention rotates the whole RoPE part.
     "deepseek_v2": {"topk_method": draw("greedy", "group_limited_greedy")},
     "minicpm3": {"dim_model_base": draw(lambda c: c.hidden, 12, 120)},

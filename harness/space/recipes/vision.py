@@ -36,9 +36,7 @@ def _patch_grid(c: Any, batch: int) -> Media:
     merge = tower.get("spatial_merge_size") or tower.merge_size
     frames = tower.get("temporal_patch_size") or tower.patch_temporal
     return Media(
-        noise={
-            "pixel_values": [batch * 2 * merge**2, tower.get("in_channels", 3) * frames * tower.patch_size**2]
-        },
+        noise={"pixel_values": [batch * 2 * merge**2, tower.get("in_channels", 3) * frames * tower.patch_size**2]},
         exact={"image_grid_thw": [[1, merge, 2 * merge]] * batch},
         prompt=[MEDIA_START, IMAGE, IMAGE, MEDIA_END],
         token_types="mm_token_type_ids" if tower.get("spatial_merge_size") else None,
@@ -115,9 +113,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "qwen3_vl_vision qwen3_vl_moe_vision qwen3_5_vision qwen3_5_moe_vision": {
         "num_position_embeddings": size(4, rare=[9])
     },
-    "muse_glimmer": {
-        "out_hidden_size": follow(lambda c: c.vision_config.hidden * c.vision_config.merge_size**2)
-    },
+    "muse_glimmer": {"out_hidden_size": follow(lambda c: c.vision_config.hidden * c.vision_config.merge_size**2)},
     "muse_glimmer_vision": {
         "layer_types": size(layers("full_attention"), layers("window_attention")),
         "pos_emb_width": follow(lambda c: c.pos_emb_height),
@@ -141,9 +137,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": size(8),
         "projection_dim": follow(lambda c: c.text.hidden),
     },
-    "emu3": {
-        "vocabulary_map": hold("image tokens must be named", {"<image>": IMAGE, "<|extra_200|>": MEDIA_END})
-    },
+    "emu3": {"vocabulary_map": hold("image tokens must be named", {"<image>": IMAGE, "<|extra_200|>": MEDIA_END})},
     "emu3_vqgan": {
         "base_channels": hold("HF normalises in 32 groups", 32),
         "hidden_size": hold("must equal the last stage's channels", 32),

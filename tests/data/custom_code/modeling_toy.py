@@ -15,8 +15,6 @@ class ToyForCausalLM(LlamaForCausalLM):
     config_class = ToyConfig
 
     def forward(self, input_ids=None, attention_mask=None, position_ids=None, **kwargs):
-        result = super().forward(
-            input_ids, attention_mask=attention_mask, position_ids=position_ids, **kwargs
-        )
+        result = super().forward(input_ids, attention_mask=attention_mask, position_ids=position_ids, **kwargs)
         result.logits = result.logits * self.config.output_multiplier
         return result
