@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -72,9 +73,11 @@ class Campaign:
                     self._coverage.stale_entries.append(entry.id)
 
     def outcome(self, finished: bool = True) -> Outcome:
+        refusals = (r for planned in self._planned.values() for _, verdict in planned for r in verdict.refusals)
         coverage = self._coverage.model_copy(
             update={
                 "seconds": round(time.monotonic() - self._started, 2),
+                "refusals": sorted({re.sub(r"\d+", "N", reason) for reason in refusals}),
                 "moved_knobs": sorted(self._moved),
                 "unmoved_knobs": sorted(self._space.knobs.keys() - self._moved),
             }

@@ -70,7 +70,7 @@ class Case(Frozen):
 
     def facts(self) -> dict[str, Any]:
         """What a ledger condition can name."""
-        return flatten(self.config) | self.settings()
+        return flatten(self.config) | self.settings() | {"architecture": self.architecture}
 
 
 def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:

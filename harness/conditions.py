@@ -17,11 +17,12 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "<": operator.lt,
     ">": operator.gt,
     "has": operator.contains,
+    "in": lambda item, items: item in items,
 }
 _NAME = r"[A-Za-z_][\w.]*"
 _PRODUCT = rf"{_NAME}(?:\s*\*\s*(?:{_NAME}|\d+))*"
-_COMPARISON = re.compile(rf"\s*({_PRODUCT})\s*(==|!=|<=|>=|<|>|(?<=\s)has\s)\s*(.+?)\s*")
-_OR = re.compile(r'\s+or\s+(?=(?:[^"]*"[^"]*")*[^"]*$)')
+_COMPARISON = re.compile(rf"\s*({_PRODUCT})\s*(==|!=|<=|>=|<|>|(?<=\s)(?:has|in)\s)\s*(.+?)\s*")
+_OUTSIDE_QUOTES = r'(?=(?:[^"]*"[^"]*")*[^"]*$)'
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 
 
@@ -46,17 +47,24 @@ def _value(text: str, facts: Mapping[str, Any]) -> Any:
     return factors[0] if len(factors) == 1 else math.prod(map(float, factors))
 
 
+def _alternatives(clause: str) -> list[list[tuple[str, str, str]]]:
+    """`and` binds tighter than `or`."""
+    return [
+        [_parse(comparison) for comparison in re.split(rf"\s+and\s+{_OUTSIDE_QUOTES}", alternative)]
+        for alternative in re.split(rf"\s+or\s+{_OUTSIDE_QUOTES}", clause)
+    ]
+
+
 def validate(clause: str) -> None:
-    for comparison in _OR.split(clause):
-        _parse(comparison)
+    _alternatives(clause)
 
 
 def holds(clause: str, facts: dict[str, Any]) -> bool:
     """A name that the case lacks makes its comparison false, so a typo cannot widen an entry."""
     # A bare name also means the language model's field of a multimodal config.
     facts = facts | {name.removeprefix("text_config."): value for name, value in facts.items() if "." in name}
-    for left, sign, right in map(_parse, _OR.split(clause)):
+    for comparisons in _alternatives(clause):
         with contextlib.suppress(KeyError, TypeError, ValueError):  # Also for null < 3.
-            if _OPERATORS[sign](_value(left, facts), _value(right, facts)):
+            if all(_OPERATORS[sign](_value(left, facts), _value(right, facts)) for left, sign, right in comparisons):
                 return True
     return False

@@ -48,10 +48,11 @@ def evaluate(
             invalid = Verdict(unavailable=reason) if is_missing_library(error) else Verdict(rejected=reason)
             return dict.fromkeys(names, invalid)
         done = _run_steps(specimen, claims, names, fatal, announce)
-        unsound = any(v.failures for (name, mode), v in done.items() if name in ("builds", "hf_parity"))
-        if unsound and not fatal and specimen.hf_contradicts_itself():
-            return evaluate(origin, claims, case.plainly_loaded(), names, fatal, announce)
-    return {name: _merged([done[name, mode] for mode in _modes(origin, claims[name])]) for name in names}
+        verdicts = {name: _merged([done[name, mode] for mode in _modes(origin, claims[name])]) for name in names}
+        failing = [name for name in names if verdicts[name].failures]
+        if failing and not fatal and specimen.hf_contradicts_itself():
+            verdicts |= evaluate(origin, claims, case.plainly_loaded(), failing, fatal, announce)
+    return verdicts
 
 
 def _modes(origin: Origin, claim: Claim) -> tuple[Mode, ...]:

@@ -50,6 +50,11 @@ def keywords(values: Mapping[Any, Any]) -> str:
     return f"**{values!r}"
 
 
+def _experts_for(dtype: torch.dtype) -> dict[str, str]:
+    """The grouped expert kernels have no float64."""
+    return {"experts_implementation": "eager"} if dtype == torch.float64 else {}
+
+
 class Origin:
     """A model class that transformers ships."""
 
@@ -68,13 +73,9 @@ class Origin:
         return Space(self.key, Schema.of(self.config_class), seed=seed, impossible=impossible, needs_media=needs_media)
 
     def allocate(self, case: Case) -> Any:
-        config = copy.deepcopy(case.config)
-        attention = config.pop(ATTENTION, "eager")
-        made = self.config_class(**config, architectures=[self.key])
-        made._attn_implementation = attention
-        if case.dtype == "float64":  # The grouped kernels have no float64.
-            made._experts_implementation = "eager"
-        return self.model_class(made)
+        config = copy.deepcopy(case.config) | {"architectures": [self.key]}
+        kernels = {"attn_implementation": config.pop(ATTENTION, "eager")} | _experts_for(getattr(torch, case.dtype))
+        return self.model_class(self.config_class(**config, **kernels))
 
     def build(self, case: Case) -> Any:
         torch.manual_seed(case.weight_seed)
@@ -98,7 +99,7 @@ class Origin:
         """HF's own round trip through a checkpoint."""
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
-            return self.model_class.from_pretrained(folder, attn_implementation="eager")
+            return self.model_class.from_pretrained(folder, attn_implementation="eager", **_experts_for(model.dtype))
 
     def _boot_options(self, case: Case) -> dict[str, Any]:
         overrides: dict[str, Any] = {} if self.key == self.model_class.__name__ else {"architectures": [self.key]}
@@ -170,7 +171,7 @@ class Checkpoint(Origin):
         return {"attn_implementation": case.config[ATTENTION], "dtype": "float32"}
 
     def allocate(self, case: Case) -> Any:
-        experts = {"experts_implementation": "eager"} if case.dtype == "float64" else {}
+        experts = _experts_for(getattr(torch, case.dtype))
         return self.model_class.from_pretrained(self._location, **self._loading(case), **experts)
 
     def _boot_options(self, case: Case) -> dict[str, Any]:

@@ -8,7 +8,7 @@ _LIBRARIES = re.compile(r"[/\\](site|dist)-packages[/\\](?!transformer_lens[/\\]
 _HARNESS = (str(Path(__file__).parent), str(Path(__file__).parent.with_name("properties")))
 _EXPLAINS = re.compile(
     r"not (yet )?(support|implement|defined|available)|unsupported|only (support|defined|works)|supports? only"
-    r"|requires|needs|cannot (attribute|be mapped|refactor|split)|; use |can't refactor|incompatible|exposes no|has no "
+    r"|requires|needs|cannot (attribute|be mapped|refactor|split)|; use |can't refactor|incompatible|exposes no"
     r"|no such parameter|does not know how|would not be the model's|is undefined|shouldn't refactor",
     re.IGNORECASE,
 )

@@ -49,12 +49,12 @@ def script_for(specimen: Specimen, probe: Probe, arguments: dict[str, Any], allo
             f"torch.testing.assert_close(actual, expected, rtol=0, atol={allowed:.2g}, check_dtype=False)",
         ]
     imports, setup = _setup(specimen, {name for name in parameters if name not in arguments})
-    functions = _sources(probe, "\n".join(setup))
+    used, functions = _sources(probe, "\n".join(setup))
     registration = specimen.origin.registration_source()
-    imports += registration.imports
+    imports += used + registration.imports
     body = "\n".join([*functions, *map(_wrapped, [*registration.lines, *setup, *ending])])
     modules = [f"import {name}" for name in ("warnings", "torch", "transformers") if f"{name}." in body]
-    return "\n".join([*dict.fromkeys(modules + imports), "", "torch.set_grad_enabled(False)", body, ""])
+    return "\n".join([*dict.fromkeys(modules + imports), "torch.set_grad_enabled(False)", body, ""])
 
 
 def _setup(specimen: Specimen, wanted: set[str]) -> tuple[list[str], list[str]]:
@@ -76,9 +76,9 @@ def _setup(specimen: Specimen, wanted: set[str]) -> tuple[list[str], list[str]]:
         if name in wanted:
             lines[:0] = [line] if line else bridge
             wanted = wanted | set(re.findall(r"\w+", line or ""))
-    literals = [f"{name} = {_literal(getattr(specimen, name))}" for name in _LITERALS if name in wanted]
+    literals = ["; ".join(f"{name} = {_literal(getattr(specimen, name))}" for name in _LITERALS if name in wanted)]
     definition = ["def build():", *(f"    {step}" for step in [*steps, "return hf"])]
-    return build.imports + wrap.imports, definition + literals + lines
+    return build.imports + wrap.imports, [*definition, *filter(None, literals), *lines]
 
 
 def _literal(value: Any) -> str:
@@ -89,16 +89,21 @@ def _literal(value: Any) -> str:
     return repr(value)
 
 
-def _sources(probe: Probe, setup: str) -> list[str]:
-    """The probe and every plain function that it or the set-up calls."""
+def _sources(probe: Probe, setup: str) -> tuple[list[str], list[str]]:
+    """Imports and definitions for the probe and every function that it or the set-up calls."""
     pending = [function for name, function in vars(standalone).items() if f"{name}(" in setup] + [probe]
+    imports: list[str] = []
     found: dict[str, str] = {}
     while pending:
         function = pending.pop(0)
-        if inspect.isfunction(function) and function.__name__ not in found:
+        if not inspect.isfunction(function) or function.__name__ in found:
+            continue
+        if function.__module__.partition(".")[0] in ("torch", "transformers", "transformer_lens"):
+            imports.append(f"from {function.__module__} import {function.__name__}")
+        else:
             found[function.__name__], names = _source(function)
             pending += [function.__globals__.get(name) for name in names]
-    return list(found.values())
+    return imports, list(found.values())
 
 
 @cache

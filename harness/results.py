@@ -101,6 +101,7 @@ class Coverage(BaseModel):
     moved_knobs: list[str] = []
     unmoved_knobs: list[str] = []
     undrawn_fields: list[str] = []  # Config fields that no rule knows how to draw.
+    refusals: list[str] = []  # What TL declined on purpose, in its own words.
     stale_entries: list[str] = []  # Ledger entries whose pinned case no longer fails.
 
 

@@ -18,7 +18,7 @@ from harness.case import Case
 from harness.inputs import inputs_for
 from harness.origins import AdapterOnly, Origin
 from harness.results import Mode
-from harness.tolerance import agree, constant_ratio
+from harness.tolerance import agree_easily, constant_ratio
 
 
 class Specimen:
@@ -105,16 +105,24 @@ class Specimen:
             standalone.make_identity(model.get_submodule(self.final_norm))
         return model
 
+    @cached_property
+    def eager_hf(self) -> Any:
+        """An adapter may switch attention to eager, so where HF's kernels disagree there is no one oracle."""
+        return self.hf if self.case.attention == "eager" else self._fresh(self.case.plainly_loaded())
+
     def hf_contradicts_itself(self) -> bool:
-        """Whether HF's output changes with the attention kernel or a save and load, leaving no one oracle."""
+        """Whether HF's model changes with the attention kernel, or in a save and load."""
         try:
             if self.case.loader == "boot":
                 other = self.origin.reloaded(self.hf)
+                weights = self.hf.state_dict()
+                if not all(torch.equal(weight, weights[name]) for name, weight in other.state_dict().items()):
+                    return True
             elif self.case.attention == "sdpa":
-                other = self._fresh(self.case.plainly_loaded())
+                other = self.eager_hf
             else:
                 return False
-            return not agree(standalone.output(other, self.x, self.kw), self.hf_logits)
+            return not agree_easily(standalone.output(other, self.x, self.kw), self.hf_logits)
         except Exception:  # No TL code ran above.
             return True
 

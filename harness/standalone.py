@@ -45,8 +45,7 @@ def remote_classes(key: str, source: str, revision: str | None) -> tuple[Any, An
 
 
 def output(hf: Any, x: Tensor, kw: dict[str, Any]) -> Tensor:
-    result = hf(x, **kw)
-    return result if torch.is_tensor(result) else result[0]
+    return result if torch.is_tensor(result := hf(x, **kw)) else result[0]
 
 
 def input_of(hf: Any, path: str, x: Tensor, kw: dict[str, Any]) -> Tensor:

@@ -28,11 +28,16 @@ def agree(actual: Tensor, expected: Tensor) -> bool:
     return relative_error(actual, expected) <= TOLERANCE
 
 
+def agree_easily(actual: Tensor, expected: Tensor) -> bool:
+    """With room to spare. TL is blamed only where HF itself meets the claim this well."""
+    return relative_error(actual, expected) <= TOLERANCE / 10
+
+
 def constant_ratio(actual: Tensor, expected: Tensor) -> float | None:
     if actual.shape != expected.shape or actual.numel() < 2:
         return None
     ratio = float((actual * expected).sum() / torch.square(expected).sum())
-    return ratio if ratio and relative_error(actual, ratio * expected) <= TOLERANCE / 10 else None
+    return ratio if ratio and agree_easily(actual, ratio * expected) else None
 
 
 def hf_alone(satisfies_claim: Callable[[], Any], reason: str) -> Callable[[], str | None]:

@@ -66,7 +66,7 @@ def _real_sizes(specimen: Specimen, owners: list[str]) -> dict[str, list[int]]:
     def widths(*hooks: str) -> list[tuple[str, int]]:
         """Values for each position at these hooks of each sublayer."""
         found = ((owner, cached.get(f"{owner}.{hook}")) for owner in owners for hook in hooks)
-        return [(owner, v[0, 0].numel() if v.ndim > 2 else v.shape[-1]) for owner, v in found if v is not None]
+        return [(owner, v.shape[min(2, v.ndim - 1) :].numel()) for owner, v in found if v is not None]
 
     patterns = {owner: cached.get(f"{owner}.hook_pattern") for owner in owners}
     heads = {owner: p.shape[1] for owner, p in patterns.items() if p is not None and p.ndim == 4}

@@ -2,6 +2,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformer_lens.tools.analysis import direct_logit_attribution
 
 from harness.checks import Check
 from harness.claims import claim
@@ -19,17 +20,11 @@ def logit_difference(bridge: Any, hf_precap: Tensor, right: Any, wrong: Any, pos
     return (logits.gather(-1, ids[0]) - logits.gather(-1, ids[1]))[..., 0]
 
 
-def attribute(bridge: Any, cache: Any, right: Any, wrong: Any, unit: str, pos: int | None) -> Any:
-    from transformer_lens.tools.analysis import direct_logit_attribution
-
-    return direct_logit_attribution(bridge, None, right, wrong, unit=unit, pos=pos, cache=cache)
-
-
 def dla_sums_to_difference(
     bridge: Any, cache: Any, hf_precap: Tensor, right: Any, wrong: Any, unit: str, pos: int | None
 ) -> Compared:
     """Direct logit attribution sums to HF's logit difference before any soft cap, less the b_U difference."""
-    rows = attribute(bridge, cache, right, wrong, unit, pos).attribution
+    rows = direct_logit_attribution(bridge, None, right, wrong, unit=unit, pos=pos, cache=cache).attribution
     total = rows[-1] if unit == "layer" else rows.sum(0)
     return total, logit_difference(bridge, hf_precap, right, wrong, pos), rows.abs().sum(0) + hf_precap.std()
 
@@ -44,7 +39,10 @@ def logit_attrs_sum_to_difference(
 
 def heads_sum_to_attention_row(bridge: Any, cache: Any, right: Any, wrong: Any) -> Compared:
     """Each layer's head attributions and output bias sum to the attribution of its attention."""
-    heads, parts = (attribute(bridge, cache, right, wrong, unit, None) for unit in ("head", "component"))
+    heads, parts = (
+        direct_logit_attribution(bridge, None, right, wrong, unit=unit, pos=None, cache=cache)
+        for unit in ("head", "component")
+    )
     vectors, actual, expected = (
         cache.stack_head_results(),
         [heads.attribution[0] * 0],

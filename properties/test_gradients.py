@@ -8,7 +8,7 @@ from harness.claims import claim
 from harness.padding import padded_batch
 from harness.specimen import Specimen
 from harness.standalone import output
-from harness.tolerance import hf_alone
+from harness.tolerance import agree_easily, hf_alone
 
 
 def embedding_gradient(model: Any, root: Any, embeddings: list[str], ids: Tensor, kw: dict[str, Any]) -> Tensor:
@@ -50,7 +50,8 @@ def test_gradients(specimen: Specimen, check: Check) -> None:
         ids, mask, positions = padded_batch(specimen)
         kw = kw | positions | {"attention_mask": mask}
 
-    def hf_has_gradient() -> Tensor:
-        return embedding_gradient(hf, hf, specimen.embeddings, ids, kw).isfinite().all()
+    def hf_has_one_gradient() -> bool:
+        return agree_easily(*(embedding_gradient(m, m, specimen.embeddings, ids, kw) for m in (hf, specimen.eager_hf)))
 
-    check(gradient_is_hfs, ids=ids, kw=kw, unless=hf_alone(hf_has_gradient, "HF has no finite gradient itself"))
+    excuse = hf_alone(hf_has_one_gradient, "HF's own gradient is not finite, or depends on the attention kernel")
+    check(gradient_is_hfs, ids=ids, kw=kw, unless=excuse)

@@ -8,7 +8,7 @@ from harness.checks import Check
 from harness.claims import claim
 from harness.specimen import Specimen
 from harness.standalone import comparable, output
-from harness.tolerance import agree, hf_alone
+from harness.tolerance import agree_easily, hf_alone
 
 
 def generated_logits_are_full_pass(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,7 +42,7 @@ def _hf_decodes_exactly(hf: Any, text: Tensor) -> bool:
         "return_dict_in_generate": True,
     }
     result = hf.generate(text, attention_mask=torch.ones_like(text), max_new_tokens=3, use_cache=True, **options)
-    return agree(torch.stack(result.logits, 1), output(hf, result.sequences[:, :-1], {})[:, -3:])
+    return agree_easily(torch.stack(result.logits, 1), output(hf, result.sequences[:, :-1], {})[:, -3:])
 
 
 @claim()
@@ -58,5 +58,7 @@ def test_kv_cache(specimen: Specimen, check: Check) -> None:
         check(generated_logits_are_full_pass, unless=hf_alone(lambda: _hf_decodes_exactly(hf, text), reason))
     first, rest = (specimen.x if specimen.x.is_floating_point() else text), specimen.text_kw
     if specimen.case.length > 1:
-        excuse = hf_alone(lambda: agree(in_two_steps(hf, hf.config, first, rest), output(hf, first, rest)), reason)
+        excuse = hf_alone(
+            lambda: agree_easily(in_two_steps(hf, hf.config, first, rest), output(hf, first, rest)), reason
+        )
         check(continuation_is_full_pass, first=first, rest=rest, unless=excuse)

@@ -8,7 +8,7 @@ from harness.claims import claim
 from harness.padding import padded_batch
 from harness.specimen import Specimen
 from harness.standalone import comparable, output
-from harness.tolerance import agree, hf_alone
+from harness.tolerance import agree_easily, hf_alone
 
 
 def real_logits(logits: Tensor, mask: Tensor, kw: dict[str, Any]) -> Tensor:
@@ -45,12 +45,22 @@ def test_padding(specimen: Specimen, check: Check) -> None:
     hf, text_kw = specimen.hf, specimen.text_kw
     ids, mask, positions = padded_batch(specimen)
 
+    plain = text_kw | {"attention_mask": mask}
+
+    def on_real_tokens(model: Any, kw: dict[str, Any]) -> Tensor:
+        return real_logits(output(model, ids, kw), mask, kw)
+
     def hf_ignores_padding() -> bool:
         expected = unpadded_logits(hf, ids, mask, text_kw)
-        calls = [text_kw | extra | {"attention_mask": mask} for extra in ({}, positions)]
-        return any(agree(real_logits(output(hf, ids, kw), mask, kw), expected) for kw in calls)
+        return all(
+            any(agree_easily(on_real_tokens(model, kw), expected) for kw in (plain, plain | positions))
+            for model in {hf, specimen.eager_hf}
+        )
+
+    def hf_has_one_answer() -> bool:
+        return agree_easily(*(on_real_tokens(model, plain | positions) for model in (hf, specimen.eager_hf)))
 
     excuse = hf_alone(hf_ignores_padding, "HF itself cannot ignore the padding")
     if not check(padding_is_ignored, ids=ids, mask=mask, unless=excuse) and not check.verdict.failures:
-        runs = hf_alone(lambda: output(hf, ids, text_kw | {"attention_mask": mask}).isfinite().all(), "HF fails on it")
-        check(padded_output_is_hfs, ids=ids, mask=mask, kw=text_kw | positions, unless=runs)
+        excuse = hf_alone(hf_has_one_answer, "HF's attention kernels disagree on a padded batch")
+        check(padded_output_is_hfs, ids=ids, mask=mask, kw=text_kw | positions, unless=excuse)

@@ -25,6 +25,8 @@ FACTS = {"heads": 4, "kv": 2, "bias": True, "cap": None, "flags": ["a or b"], "t
         ("cap < 3", False),
         ("typo != 1", False),
         ("kv == 1 or kv == 2", True),
+        ("kv == 1 and heads == 4 or kv in [2, 3] and bias == false", False),
+        ("kv == 1 and heads == 4 or kv in [2, 3] and bias == true", True),
         ('flags has "a or b"', True),
     ],
 )

@@ -21,7 +21,7 @@ def session():
 def test_ci_covers_every_value_and_every_pair_of_common_values(session, key):
     space = session.origin(key).space(5)
     rows, knobs = plan(space, "ci", 5), space.knobs
-    assert len(rows) <= 35
+    assert len(rows) <= 36
     for name, knob in knobs.items():
         assert {row.get(name, 0) for row in rows} == set(range(len(knob.values)))
     for a, b in itertools.combinations(knobs, 2):

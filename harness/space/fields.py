@@ -18,6 +18,7 @@ SOFT_CAP = r"\w*(softcapping|soft_?cap|logit_cap)"
 
 PAD, BOS, EOS, IMAGE, VIDEO, AUDIO, MEDIA_START, MEDIA_END = range(8)
 FIRST_TEXT_TOKEN = 8
+HIDDEN_SIZE = 48
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ _BY_NAME: dict[str, Rule] = {
     r"(bo[ia]|\w+_start|\w+_bos)_token_(id|index)": hold("special token", MEDIA_START),
     r"\w+_token_(id|index)": hold("special token", MEDIA_END),
     # Sizes, both distinct and equal.
-    HIDDEN: size(48, _small_hidden),
+    HIDDEN: size(HIDDEN_SIZE, _small_hidden),
     HEADS: size(4, 6, rare=[1, 2]),
     "num_key_value_heads|num_kv_heads|n_kv_heads": size(lambda c: c.heads, lambda c: -(-c.heads // 2), 1),
     "head_dim|d_kv|kv_channels": size(_head_width, lambda c: _head_width(c) + 4, rare=[4]),

@@ -72,6 +72,10 @@ class Space:
             if isinstance(rule, Draw) and len(rule.values) > 1
         }
 
+    def is_setting(self, name: str) -> bool:
+        """Whether the knob is about inputs, loading or the bridge rather than HF's config."""
+        return name in self._settings
+
     def held(self) -> dict[str, str]:
         """Field -> why it is not drawn."""
         return {

@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from harness.space.fields import HIDDEN_SIZE
 from harness.space.knobs import Space
 from harness.space.rules import Draw
 from harness.space.scope import Row
@@ -22,9 +23,18 @@ def plan(space: Space, profile: str, run_seed: int) -> list[Row]:
     if profile == "smoke":
         designed = _spread(knobs, generator)
     else:
-        designed = list(covering_rows(knobs, generator, all_values=profile == "deep"))
+        designed = [*_unmasked(space, knobs), *covering_rows(knobs, generator, all_values=profile == "deep")]
     drawn = random_rows(knobs, _RANDOM_ROWS[profile], own_seed)
     return [{name: index for name, index in row.items() if index} | space.pinned for row in [{}, *designed, *drawn]]
+
+
+def _unmasked(space: Space, knobs: dict[str, Draw]) -> list[Row]:
+    """In a covering row one choice can switch off the part that another breaks. These two move one kind only:
+    every size that can equal the hidden size, and then every flag and multiplier."""
+    fields = {name: knob for name, knob in knobs.items() if not space.is_setting(name)}
+    sizes = {name: space.values(name) for name, knob in fields.items() if knob.is_size}
+    square = {name: values.index(HIDDEN_SIZE) for name, values in sizes.items() if HIDDEN_SIZE in values}
+    return [square, {name: 1 for name in fields if name not in sizes}]
 
 
 def _spread(knobs: dict[str, Draw], generator: np.random.Generator) -> list[Row]:

@@ -31,8 +31,12 @@ RECIPES: dict[str, dict[str, Any]] = {
         "attn_pdrop": hold("typed as an integer; unused in eval mode"),
     },
     "opt": {"word_embed_proj_dim": size(lambda c: c.hidden, 20)},
-    "rwkv": {"attention_hidden_size": follow(lambda c: c.hidden), "rescale_every": draw(6, 1)}
-    | {"num_hidden_layers": size(2, rare=[3, 4])},  # HF's initialiser divides by depth - 1.
+    "rwkv": {
+        "attention_hidden_size": follow(lambda c: c.hidden),
+        "rescale_every": draw(6, 1),
+        "num_hidden_layers": size(2, rare=[3, 4]),  # HF's initialiser divides by depth - 1.
+        "use_cache": hold("with a cache HF mixes up the rows of a one-token batch", False),
+    },
     "openai-gpt": {"afn": draw("gelu", "relu", "silu")},
     "phi3": {
         "rope_type": choice("default", "longrope"),

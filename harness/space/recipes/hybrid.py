@@ -51,7 +51,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": _TWO_OR_MORE,
         "block_types": size(["recurrent", "attention"], ["attention", "recurrent"]),
         "rope_type": choice("default"),  # HF refuses the others.
-        "lru_width": size(lambda c: c.hidden, lambda c: 6 * c.heads),
+        "lru_width": size(lambda c: c.hidden, rare=[lambda c: 6 * c.heads]),
     },
     "zamba2": {
         "layers_block_type": hybrid("hybrid", _LINEAR),

@@ -33,7 +33,10 @@ RECIPES: dict[str, dict[str, Any]] = {
         "scoring_func": draw("sqrtsoftplus", "sigmoid"),
         "rope_parameters": follow(rope),
     },
-    "ernie4_5_moe": {"moe_layer_end_index": size(-1, 0), "moe_num_shared_experts": size(1, 2, 0)},
+    "ernie4_5_moe": {
+        "moe_layer_end_index": size(-1, lambda c: c.moe_layer_start_index + c.moe_layer_interval - 1),
+        "moe_num_shared_experts": size(1, 2, 0),
+    },
     "jetmoe": {"num_key_value_heads": size(2, 3, 1), "kv_channels": size(12, 8), "hidden_size": size(48, 16)},
     "laguna": {
         "gating": draw(True, "per-element"),
