@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+from hypothesis.strategies import SearchStrategy
+
+from harness.case import Case
 from harness.checks import Check
 from harness.claims import Claim, claim
 from harness.options import PROFILES, Options
@@ -9,6 +12,7 @@ from harness.recorder import Recorder
 from harness.reports import terminal
 from harness.results import Report
 from harness.session import Session
+from harness.space.plan import rows
 from harness.space.recipes import add_recipe
 from harness.space.rules import choice, draw, follow, hold, layers, size
 from harness.specimen import Specimen
@@ -19,6 +23,7 @@ __all__ = [
     "Specimen",
     "add_recipe",
     "assert_consistent",
+    "cases",
     "check_architecture",
     "choice",
     "claim",
@@ -64,6 +69,13 @@ def check_architecture(
         for outcome in session.check(key):
             recorder.add(outcome)
     return recorder.report()
+
+
+def cases(architecture: str) -> SearchStrategy[Case]:
+    """A Hypothesis strategy for the architecture's cases. It shrinks to the simplest one."""
+    session = Session(Options(arch=(architecture,), no_known=True))
+    space = session.origin(session.selected[0]).space(0)
+    return rows(space.knobs).map(space.case)
 
 
 def assert_consistent(report: Report) -> None:

@@ -83,6 +83,10 @@ class Campaign:
             }
         )
         results = [self._result(search) for search in self._searches.values()]
+        crashes = {f.name(): f for r in results for f in r.blocked_by if f.is_new() and f.property == "builds"}
+        if crashes and "builds" not in self._searches:  # Not asked for, but it must not pass in silence.
+            key = self._origin.key
+            results.append(Result(architecture=key, property="builds", status="failed", findings=[*crashes.values()]))
         return Outcome(results=results, coverage=coverage, finished=finished)
 
     def _findings(self, search: Search) -> list[Finding]:
@@ -108,14 +112,18 @@ class Campaign:
         examples = len(search.models) if self._origin.has_model else 0
         examples = examples if self._origin.has_drawn_weights else min(examples, 1)
         own = [finding for finding in findings if finding.property == search.name]
-        blockers = sorted({finding.property for finding in findings} - {search.name})
-        reason = f"{'partly ' if examples else ''}blocked by {', '.join(blockers)}" if blockers else None
+        others = [finding for finding in findings if finding.property != search.name]
+        blockers = ", ".join(sorted({finding.property for finding in others}))
+        reason = f"{'partly ' if examples else ''}blocked by {blockers}" if others else None
+        # Wrong numbers upstream make this claim false too. A crash upstream only leaves less to compare.
+        inherited = [f for f in others if not examples or (f.is_new() and f.property != "builds")]
+        deciding = own if any(finding.is_new() for finding in own) else own + inherited
         status: Status
         if summary.harness_error:
             status, reason = "error", summary.harness_error
-        elif any(finding.known is None for finding in findings):
+        elif any(finding.is_new() for finding in deciding):
             status = "failed"
-        elif own or (findings and not examples):
+        elif deciding:
             status = "known"
         elif examples:
             status = "passed"
@@ -143,6 +151,7 @@ class Campaign:
             reason=reason,
             examples=examples,
             max_error=summary.error if examples else None,
-            findings=findings,
+            findings=deciding,
+            blocked_by=[finding for finding in others if finding not in deciding],
             planned=self._planned[search.name],
         )

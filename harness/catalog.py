@@ -30,7 +30,9 @@ def shipped() -> dict[str, str]:
         if re.fullmatch(r"MODEL_\w*MAPPING_NAMES", name):
             for model_type, classes in mapping.items():
                 for class_name in [classes] if isinstance(classes, str) else classes:
-                    found.setdefault(class_name, model_type)
+                    # A class can serve several types; its own is the one that it is named after.
+                    if class_name not in found or _plain(class_name).startswith(_plain(model_type)):
+                        found[class_name] = model_type
     return found
 
 
@@ -69,12 +71,13 @@ def select(patterns: Iterable[str], keys: Iterable[str]) -> tuple[list[str], lis
     for pattern in patterns:
         wanted = pattern.lower() if "[" in pattern else _plain(pattern)
         matches = [pattern] if pattern in spellings else []
+        matches = matches or [key for key in spellings if _plain(shipped().get(key, "")) == wanted]
         matches = matches or [key for key, names in spellings.items() if fnmatch.filter(names, wanted)]
         if not matches:
             raise UsageError(_unknown(pattern, spellings))
         chosen |= dict.fromkeys(matches)
         if not set(pattern) & set("*?["):
-            named.append(matches[0] if len(matches) == 1 else next((k for k in matches if k in shipped()), matches[0]))
+            named.append(matches[0])
     return list(chosen), named
 
 

@@ -17,17 +17,22 @@ def merged_results(results: Iterable[Result], count: Callable[[list[int]], int])
 def _merged(group: list[Result], count: Callable[[list[int]], int]) -> Result:
     if len(group) == 1:
         return group[0]
-    findings: dict[object, Finding] = {}
-    for finding in (finding for result in group for finding in result.findings):
-        findings.setdefault((finding.signature(), *sorted(finding.config | finding.settings), finding.known), finding)
     return min(group, key=lambda result: WORST_FIRST.index(result.status)).model_copy(
         update={
             "examples": count([result.examples for result in group]),
             "max_error": max((r.max_error for r in group if r.max_error is not None), default=None),
-            "findings": list(findings.values()),
+            "findings": _distinct(finding for result in group for finding in result.findings),
+            "blocked_by": _distinct(finding for result in group for finding in result.blocked_by),
             "planned": [],
         }
     )
+
+
+def _distinct(findings: Iterable[Finding]) -> list[Finding]:
+    first: dict[object, Finding] = {}
+    for finding in findings:
+        first.setdefault((finding.signature(), *sorted(finding.config | finding.settings), finding.known), finding)
+    return list(first.values())
 
 
 def merged_turns(earlier: Outcome | None, later: Outcome) -> Outcome:
@@ -41,6 +46,7 @@ def merged_turns(earlier: Outcome | None, later: Outcome) -> Outcome:
             "rejected": old.rejected + new.rejected,
             "rejection": old.rejection or new.rejection,
             "seconds": old.seconds + new.seconds,
+            "refusals": sorted({*old.refusals, *new.refusals}),
             "moved_knobs": sorted(moved),
             "unmoved_knobs": sorted({*old.unmoved_knobs, *new.unmoved_knobs} - moved),
         }

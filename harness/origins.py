@@ -110,12 +110,13 @@ class Origin:
     def registration_source(self) -> Source:
         if self.adapter_under_test is None:
             return Source([], [])
-        file = os.path.relpath(inspect.getfile(self.adapter_under_test))
+        file = os.path.abspath(inspect.getfile(self.adapter_under_test))
         loaded = f"runpy.run_path({file!r})[{self.adapter_under_test.__name__!r}]"
-        return Source(
-            ["import runpy", _FACTORY],
-            [f"ArchitectureAdapterFactory.register_adapter({self.key!r}, {loaded})"],
-        )
+        lines = [
+            f"SUPPORTED_ARCHITECTURES[{self.key!r}] = {loaded}",
+            f"ArchitectureAdapterFactory.register_adapter({self.key!r}, SUPPORTED_ARCHITECTURES[{self.key!r}])",
+        ]
+        return Source(["import runpy", f"{_FACTORY}, SUPPORTED_ARCHITECTURES"], lines)
 
     def _class_source(self) -> tuple[str, str]:
         return f"transformers.{self.config_class.__name__}", f"transformers.{self.model_class.__name__}"

@@ -19,11 +19,13 @@ from harness.ledger import Ledger, ledger_for
 from harness.options import Options, add_options
 from harness.recorder import Recorder
 from harness.reports import terminal, wording
-from harness.results import Outcome
+from harness.results import WORST_FIRST, Outcome
 from harness.tasks import Survey
 
 if TYPE_CHECKING:
     from harness.session import Session
+
+_USAGE = "lenscheck: "
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -51,7 +53,7 @@ class PropertyItem(pytest.Item):
 
     def runtest(self) -> None:
         self.outcome = self.runner.outcome_of(self)
-        (result,) = self.outcome.results
+        result = min(self.outcome.results, key=lambda result: WORST_FIRST.index(result.status))
         own = [f for f in result.findings if f.is_new() and f.property == result.property]
         if result.status in ("failed", "error"):
             text = "\n\n".join(f"{terminal.finding_text(finding, [])}\n\n{finding.script}" for finding in own)
@@ -71,6 +73,7 @@ class Runner:
     def __init__(self, config: pytest.Config, options: Options, ledger: Ledger) -> None:
         self._config, self._options, self._ledger = config, options, ledger
         self._outcomes: dict[str, Outcome] = {}
+        self._refused = False
 
     @cached_property
     def _session(self) -> Session:
@@ -90,13 +93,16 @@ class Runner:
     def pytest_pycollect_makeitem(self, collector: pytest.Collector, obj: object) -> list[PropertyItem] | None:
         if not isinstance(obj, Claim):
             return None
+        if self._refused:  # Said once, not for every property.
+            return []
         try:
             if obj.name not in self._session.claims:  # A user's own property file, given to pytest directly.
                 self._session.add_claim(obj)
                 vars(self).pop("_survey", None)
             return list(self._items(collector, obj.name))
         except UsageError as error:
-            raise pytest.Collector.CollectError(f"lenscheck: {error}") from error
+            self._refused = True
+            raise pytest.Collector.CollectError(f"{_USAGE}{error}") from error
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -105,15 +111,18 @@ class Runner:
             items.sort(key=lambda item: rank[item.key] if isinstance(item, PropertyItem) else -1)
 
     def outcome_of(self, item: PropertyItem) -> Outcome:
+        """The item's own result. An architecture's first item also carries any that no item asked for."""
+        mine = {item.property_name}
         if item.key not in self._outcomes:
-            siblings = [i for i in item.session.items if isinstance(i, PropertyItem) and i.key == item.key]
-            for outcome in self._session.check(item.key, [sibling.property_name for sibling in siblings]):
+            names = [i.property_name for i in item.session.items if isinstance(i, PropertyItem) and i.key == item.key]
+            for outcome in self._session.check(item.key, names):
                 if not outcome.finished:  # Sent ahead, so that an interrupt keeps the findings so far.
                     early = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup")
                     item.ihook.pytest_runtest_logreport(report=self._carrying(early, outcome))
             self._outcomes = {item.key: outcome}
+            mine |= {result.property for result in outcome.results} - set(names)
         outcome = self._outcomes[item.key]
-        return outcome.model_copy(update={"results": [r for r in outcome.results if r.property == item.property_name]})
+        return outcome.model_copy(update={"results": [r for r in outcome.results if r.property in mine]})
 
     def _carrying(self, report: pytest.TestReport, outcome: Outcome) -> pytest.TestReport:
         brief = self._survey.model_copy(update={"adapters": {}})
@@ -149,6 +158,10 @@ class Reporter:
 
         return ByArchitecture(config, log) if config.getvalue("dist") == "load" else None
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed and report.longreprtext.startswith(_USAGE):
+            self._recorder.problems.append(report.longreprtext.removeprefix(_USAGE))
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if carried := vars(report).get("lenscheck"):
             self._heard = True
@@ -165,8 +178,8 @@ class Reporter:
             self._recorder.write(self._recorder.report())
         except UsageError as error:
             self._recorder.problems.append(str(error))
-        if self._heard and exitstatus == pytest.ExitCode.OK:
-            session.exitstatus = self._recorder.report().exit_status()
+        if self._heard or self._recorder.problems:
+            session.exitstatus = max(exitstatus, self._recorder.report().exit_status()) if self._heard else 2
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._heard:

@@ -44,15 +44,16 @@ class Pool:
         self._scratch = tempfile.TemporaryDirectory(prefix="lenscheck-", ignore_cleanup_errors=True)
 
     def __enter__(self) -> Self:
-        context = multiprocessing.get_context("spawn")
-        for _ in range(self._size):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, self._source, self._scratch.name))
-            process.start()
-            theirs.close()
-            self._processes.append(process)
-            self._idle.append(ours)
         return self
+
+    def _spawn(self) -> Connection:
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs, self._source, self._scratch.name))
+        process.start()
+        theirs.close()
+        self._processes.append(process)
+        return ours
 
     def __exit__(self, *_: object) -> None:
         for process in self._processes:
@@ -63,15 +64,16 @@ class Pool:
     def submit(self, tag: Any, task: Task, *arguments: Any, urgent: bool = False) -> None:
         self._queue.insert(0 if urgent else len(self._queue), (tag, task, arguments))
 
-    def call(self, task: Task, *arguments: Any) -> Any:
-        """Run one task on an idle pool and return the last thing it yields."""
-        self.submit(None, task, *arguments)
+    def call(self, task: Task, *arguments: Any, copies: int = 1) -> Any:
+        """Run a task on an idle pool and return the last thing it yields. Copies make workers import side by side."""
+        for _ in range(min(copies, self._size)):
+            self.submit(None, task, *arguments)
         return [event.value for event in events(self) if not event.done][-1]
 
     def _dispatch(self) -> None:
-        while self._queue and self._idle:
+        while self._queue and len(self._busy) < self._size:
             tag, task, arguments = self._queue.popleft()
-            connection = self._idle.pop()
+            connection = self._idle.pop() if self._idle else self._spawn()
             connection.send((task, arguments))
             self._busy[connection] = tag
 

@@ -48,7 +48,7 @@ class Recorder:
         results = {result.property: result for result in [*earlier, *outcome.results]}
         self._outcomes[key] = outcome.model_copy(update={"results": list(results.values())})
         fresh = []
-        for finding in (finding for result in outcome.results for finding in result.findings):
+        for finding in (finding for result in outcome.results for finding in result.present()):
             if finding.name() not in self._saved:
                 self._save(finding)
                 fresh.append(finding)

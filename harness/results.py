@@ -86,8 +86,12 @@ class Result(BaseModel):
     examples: int = 0  # Distinct real models on which the comparison was really made.
     max_error: float | None = None  # The largest error among the comparisons that held.
     findings: list[Finding] = []
+    blocked_by: list[Finding] = []  # Other properties' findings that blocked cases without deciding the status.
     fixed: list[Finding] = []  # From the gate: the base's findings that the head no longer has.
     planned: list[tuple[Case, Verdict]] = Field(default=[], exclude=True)  # Lets the gate see lost coverage.
+
+    def present(self) -> list[Finding]:
+        return self.findings + self.blocked_by
 
 
 class Coverage(BaseModel):
@@ -146,7 +150,7 @@ class Report(BaseModel):
         """Each finding once, with the properties that it blocks."""
         unique: dict[str, tuple[Finding, list[str]]] = {}
         for result in self.results:
-            for finding in result.findings + result.fixed:
+            for finding in result.present() + result.fixed:
                 _, blocked = unique.setdefault(finding.name(), (finding, []))
                 if result.property != finding.property:
                     blocked.append(result.property)

@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -125,7 +126,11 @@ class Sandbox:
         with torch.backends.mkldnn.flags(enabled=False), contextlib.suppress(EOFError):
             while True:
                 case, names, fatal = connection.recv()
-                connection.send(evaluate(self._origin, self._claims, case, names, fatal, self._announce))
+                try:
+                    verdicts = evaluate(self._origin, self._claims, case, names, fatal, self._announce)
+                except Exception:  # Our own crash must not read as the adapter's.
+                    verdicts = dict.fromkeys(names, Verdict(harness_error=traceback.format_exc(limit=-4)))
+                connection.send(verdicts)
 
     def _announce(self, step: Step) -> None:
         self._note[:] = json.dumps(step).encode().ljust(_NOTE_SIZE, b"\0")

@@ -6,13 +6,15 @@ import contextlib
 import inspect
 import math
 import platform
+import random
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
+from unittest.mock import patch
 
 import transformer_lens
 import transformers
-from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
+from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES, ArchitectureAdapterFactory
 from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
 
 from harness import catalog, released
@@ -134,18 +136,15 @@ class Session:
 
     @contextlib.contextmanager
     def registered(self, key: str) -> Iterator[None]:
-        """Put the adapter under test in TL's registry, and leave the registry as it was."""
+        """List the adapter where a PR would, and afterwards leave TL's tables as they were.
+
+        register_adapter is not enough: boot_transformers reads only the built-in table.
+        """
         if key not in self.adapters:
             raise UnavailableError(f"this TransformerLens has no adapter for {key}")
-        before = catalog.registry().get(key)
-        ArchitectureAdapterFactory.register_adapter(key, self.adapters[key])
-        try:
+        entry = {key: self.adapters[key]}
+        with patch.dict(SUPPORTED_ARCHITECTURES, entry), patch.dict(ArchitectureAdapterFactory._adapters, entry):
             yield
-        finally:
-            if before is None:
-                del ArchitectureAdapterFactory._adapters[key]
-            else:
-                ArchitectureAdapterFactory.register_adapter(key, before)
 
     @contextlib.contextmanager
     def sandbox(self, key: str) -> Iterator[tuple[Origin, Sandbox]]:
@@ -173,6 +172,8 @@ class Session:
         try:
             with self.campaign(key, names, seed) as (campaign, space):
                 rows = plan(space, "smoke" if options.checkpoint else options.profile, seed)
+                if turn:  # A short turn reaches only the first rows, which would otherwise always be the same.
+                    random.Random(seed).shuffle(rows)
                 yield from campaign.explore(rows, turn.seconds if turn else math.inf)
                 if not (turn or options.checkpoint):
                     campaign.try_pinned_cases()

@@ -54,7 +54,7 @@ class Specimen:
         self.hf_precap = self.hf_logits
         if self.head:
             self.hf_head_weight: Tensor = head.weight.clone()
-            if constant_ratio(self.hf_logits, self._head_output) is None and not self.has_decoder:
+            if constant_ratio(self.hf_logits, self.hf_head_output) is None and not self.has_decoder:
                 self.hf_precap = standalone.logits_before_cap(model, self.head, self.x, self.kw)
 
     def _trace(self, model: Any) -> None:
@@ -67,7 +67,7 @@ class Specimen:
 
         def note(path: str, module: nn.Module, args: tuple[Any, ...], result: Tensor) -> None:
             if path == self.head:
-                self._head_output = result.clone()
+                self.hf_head_output = result.clone()
                 self.norm_feeds_head = bool(normed) and constant_ratio(args[0], normed[-1]) is not None
             elif not (args and torch.is_tensor(args[0]) and torch.is_tensor(result)):
                 return

@@ -6,7 +6,8 @@ from torch import Tensor
 from harness.checks import Check
 from harness.claims import claim
 from harness.specimen import Specimen
-from harness.standalone import comparable
+from harness.standalone import centred, comparable
+from harness.tolerance import constant_ratio
 
 
 def transform_is_stated_scale(adapter: Any) -> tuple[Tensor, Tensor]:
@@ -16,12 +17,15 @@ def transform_is_stated_scale(adapter: Any) -> tuple[Tensor, Tensor]:
     return adapter.apply_output_logits_transform(x), cap * torch.tanh(scaled / cap) if cap > 0 else scaled
 
 
+def unembedded(bridge: Any, final_norm: str, hf_resid: Tensor) -> Tensor:
+    return bridge.original_model.get_submodule(final_norm)(hf_resid) @ bridge.W_U + bridge.b_U
+
+
 def transform_gives_hfs_logits(
     bridge: Any, final_norm: str, hf_resid: Tensor, hf_logits: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The transform turns the unembedded final-norm output into HF's logits."""
-    unembedded = bridge.original_model.get_submodule(final_norm)(hf_resid) @ bridge.W_U + bridge.b_U
-    logits = bridge.adapter.apply_output_logits_transform(unembedded)
+    logits = bridge.adapter.apply_output_logits_transform(unembedded(bridge, final_norm, hf_resid))
     return comparable(bridge, logits), comparable(bridge, hf_logits)
 
 
@@ -37,4 +41,9 @@ def test_logit_scale(specimen: Specimen, check: Check) -> None:
     if hasattr(specimen.adapter, "output_logits_scale") or processed or not has_model:
         check(transform_is_stated_scale)
     if has_model and specimen.norm_feeds_head:
-        check(transform_gives_hfs_logits)
+
+        def misfolded() -> str | None:
+            scaled = constant_ratio(centred(check.run(unembedded)), centred(specimen.hf_head_output)) is not None
+            return None if scaled else "the processed weights are wrong, which is compat_invariance's finding"
+
+        check(transform_gives_hfs_logits, unless=misfolded if processed else None)

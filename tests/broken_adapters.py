@@ -256,4 +256,4 @@ HOSTILE = "<script>alert('x')</script> | \"quoted\" ``` \x1b[31m ]]> @team"
 
 class HostileMessage(Llama):
     def prepare_model(self, hf_model):
-        raise KeyError(HOSTILE)
+        raise IndexError(HOSTILE)

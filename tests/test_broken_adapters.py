@@ -1,5 +1,6 @@
 """Every property catches at least two planted faults, and shrinks each to its trigger."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -82,8 +83,7 @@ def test_each_propertys_script_fails_without_the_harness_and_passes_on_a_sound_a
         finding = new_findings(check(architecture, name, adapter=adapter)[name])[0]
         scripts.append(Path(finding.reproducer))
         sound.append(tmp_path / f"sound_{name}.py")
-        start = finding.script.index("ArchitectureAdapterFactory.register_adapter")
-        sound[-1].write_text(finding.script[:start] + finding.script[start:].split("\n", 1)[1])
+        sound[-1].write_text(re.sub(r".*SUPPORTED_ARCHITECTURES.*\n", "", finding.script))
     results = outcomes(scripts + sound)
     expected = {name: "KeyError" if name == "builds" else "AssertionError" for name in first_of_each}
     assert dict(zip(first_of_each, results, strict=False)) == expected
@@ -91,7 +91,7 @@ def test_each_propertys_script_fails_without_the_harness_and_passes_on_a_sound_a
 
 
 def test_the_report_gives_the_constant_ratio(check):
-    (finding,) = check(GRANITE, "logit_scale", adapter=broken.SameWrongFactor)["logit_scale"].findings
+    (finding,) = new_findings(check(GRANITE, "logit_scale", adapter=broken.SameWrongFactor)["logit_scale"])
     assert finding.ratio == pytest.approx(finding.config["logits_scaling"] ** 2, rel=1e-4)
 
 
@@ -119,3 +119,9 @@ def test_a_refusal_is_not_a_pass(tmp_path):
     report = check_architecture(LLAMA, adapter=broken.RefusesEverything, profile="smoke", out=tmp_path)
     assert {result.status for result in report.results} == {"not_applicable"}
     assert report.exit_status() == 2
+
+
+def test_a_crash_fails_the_run_even_if_builds_was_not_selected(check):
+    results = check(LLAMA, "logit_scale", adapter=broken.CrashesOnGroupedHeads)
+    assert {name: result.status for name, result in results.items()} == {"logit_scale": "passed", "builds": "failed"}
+    assert results["logit_scale"].reason == "partly blocked by builds"

@@ -92,7 +92,7 @@ def test_help_imports_no_torch(run):
 
 def test_an_unknown_architecture_exits_2(lenscheck, run):
     for done in (lenscheck("run", "--arch", "granit", "-n", "1"), run(*PYTEST, "--arch=granit", "-n", "1")):
-        assert done.status != 0
+        assert done.status == 2
         assert done.text.count("nearest: GraniteForCausalLM") >= 1
     assert lenscheck("list", "--arch", "granit").status == 2
 

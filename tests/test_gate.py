@@ -91,7 +91,9 @@ def test_adding_an_adapter_selects_only_it(lenscheck, checkout):
     )
     checkout.git("add", ".")
     checkout.git("commit", "-qm", "Add Ministral")
-    done = lenscheck("gate", "--base", "dev", "--head", "feature", *QUICK, cwd=checkout.folder)
+    done = lenscheck(
+        "gate", "--base", "dev", "--head", "feature", *QUICK, "--property", "hook_liveness", cwd=checkout.folder
+    )
     assert list(done.report["gate"]["selection"]) == ["MinistralForCausalLM"]
     assert (done.status, done.result("MinistralForCausalLM", "logit_scale")["status"]) == (0, "passed")
 

@@ -23,9 +23,11 @@ def test_the_scale_bug_is_found_in_4_3_0_and_only_where_it_is(lenscheck):
     for name in ("logit_scale", "dla_sum"):
         result = done.result(GRANITE, name)
         assert result["status"] == "failed"
-        assert {tuple(f["config"]) for f in result["findings"] if f["property"] == name} == {("logits_scaling",)}
+        assert {tuple(f["config"]) for f in result["findings"]} == {("logits_scaling",)}
         assert scale_triggers(done.result("LlamaForCausalLM", name)) == set()
         assert scale_triggers(done.result("CohereForCausalLM", name)) == set()
+    for key in ("LlamaForCausalLM", "CohereForCausalLM"):
+        assert done.result(key, "logit_scale")["status"] == "passed"
     assert scale_triggers(done.result("GraniteMoeForCausalLM", "logit_scale")) == {"logits_scaling"}
     assert scale_triggers(done.result("FalconH1ForCausalLM", "logit_scale")) == {"lm_head_multiplier"}
     muse = done.result("MuseGlimmerForConditionalGeneration", "logit_scale")

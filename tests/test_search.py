@@ -61,7 +61,7 @@ def test_results_do_not_depend_on_the_order_or_selection_of_properties(key):
     assert any(result["findings"] for result in together.values())
     assert results(names[::-1]) == together
     for name in ("dla_sum", "gradients", "residual_sum"):
-        assert results([name]) == {name: together[name]}
+        assert results([name])[name] == together[name]
 
 
 @pytest.mark.parametrize(
@@ -86,3 +86,13 @@ def test_a_mixture_of_experts_can_be_confirmed_in_float64(session, loader):
     (verdict,) = session.run_cases([(precise, "dla_sum")])
     assert verdict.compared
     assert not verdict.failures
+
+
+def test_the_strategy_shrinks_to_the_one_knob_that_matters(session):
+    from hypothesis import find, settings
+
+    from harness.api import cases
+
+    smallest = find(cases("granite"), lambda case: case.config["logits_scaling"] != 1, settings=settings(database=None))
+    config, other = session.origin("GraniteForCausalLM").space(0).describe(smallest)
+    assert (list(config), other) == (["logits_scaling"], {})

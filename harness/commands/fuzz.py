@@ -32,7 +32,7 @@ def execute(arguments: argparse.Namespace) -> int:
     totals: dict[str, Outcome] = {}
     selected: list[str] = []
     with recorder.interruptible(), Pool(arguments.workers) as pool:
-        survey = pool.call(tasks.survey, options)
+        survey = pool.call(tasks.survey, options, copies=arguments.workers)
         recorder.begin(survey)
         selected = random.Random(options.seed).sample(survey.selected, len(survey.selected))
         print(
@@ -60,7 +60,7 @@ def execute(arguments: argparse.Namespace) -> int:
                 if so_far.finished:
                     totals[event.tag] = so_far
                     ticker.finished(so_far)
-                    if not any(result.examples for result in so_far.results):
+                    if all(result.status == "unavailable" for result in so_far.results):
                         schedule.drop(event.tag)
     report = recorder.report()
     print(f"{_coverage(report, selected)}\n\n{terminal.summary(report)}")

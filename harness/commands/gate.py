@@ -14,6 +14,7 @@ from harness.gate import sources
 from harness.gate.changes import changed_files
 from harness.gate.comparison import Side, compare
 from harness.gate.selection import select
+from harness.ledger import Ledger, ledger_for
 from harness.options import Options, add_options, add_workers
 from harness.pool import Pool, events
 from harness.progress import Ticker
@@ -65,11 +66,13 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace, options: Options, recorder: Recorder, base: Path, head: Path) -> None:
-    changed = changed_files(base, head)
+    changed, ledger = changed_files(base, head), ledger_for(options)
     if not (changed or options.arch):
         return
     # Each side sees all of its own keys, since --arch may name one that only the other has.
     each_side = dataclasses.replace(options, arch=(), shard=None, no_known=True)
+    if options.property:  # Either side may report a crash under `builds`, so both must have it.
+        each_side = dataclasses.replace(each_side, property=(*options.property, "builds"))
     workers = max(1, arguments.workers // 2)
     with Pool(workers, base) as base_pool, Pool(workers, head) as head_pool:
         pools = (base_pool, head_pool)
@@ -88,12 +91,14 @@ def _run(arguments: argparse.Namespace, options: Options, recorder: Recorder, ba
         print(wording.header(recorder.environment), *wording.selection(recorder.gate), sep="\n", flush=True)
         if not arguments.dry_run:
             with Ticker(len(keys)) as ticker:
-                for outcome in _compare_sides(pools, each_side, keys):
+                for outcome in _compare_sides(pools, each_side, keys, dict.fromkeys(after.keys() - before, ledger)):
                     ticker.found(recorder.add(outcome))
                     ticker.finished(outcome)
 
 
-def _compare_sides(pools: tuple[Pool, Pool], options: Options, keys: list[str]) -> Iterator[Outcome]:
+def _compare_sides(
+    pools: tuple[Pool, Pool], options: Options, keys: list[str], ledgers: dict[str, Ledger]
+) -> Iterator[Outcome]:
     """Search both sides with the same plan, then run each side's shrunk cases on the other."""
     sides: dict[str, dict[int, Side]] = {key: {} for key in keys}
     replies = dict.fromkeys(keys, 0)
@@ -112,4 +117,4 @@ def _compare_sides(pools: tuple[Pool, Pool], options: Options, keys: list[str]) 
             pair[side].replayed = dict(zip(pair[1 - side].findings(), event.value, strict=True))
             replies[key] += 1
             if replies[key] == 2:
-                yield compare(pair.pop(BASE), pair.pop(HEAD))
+                yield compare(pair.pop(BASE), pair.pop(HEAD), ledgers.get(key, Ledger()))

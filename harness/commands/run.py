@@ -1,6 +1,7 @@
 """`lenscheck run`."""
 
 import argparse
+import glob
 
 from harness import tasks
 from harness.options import Options, add_options, add_workers
@@ -19,7 +20,9 @@ def execute(arguments: argparse.Namespace) -> int:
     options = Options.parsed(arguments)
     recorder = Recorder(options)
     with recorder.interruptible(), Pool(arguments.workers) as pool:
-        survey = pool.call(tasks.survey, options)
+        by_name = options.arch and not any(map(glob.has_magic, options.arch))
+        expected = len(options.arch) if by_name else 1 if options.config or options.checkpoint else arguments.workers
+        survey = pool.call(tasks.survey, options, copies=expected)
         recorder.begin(survey)
         print(
             f"{wording.header(survey.environment)}\nprofile {options.profile}, seed {options.seed}",

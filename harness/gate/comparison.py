@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from harness.case import Case, differences, flatten
+from harness.ledger import Ledger
 from harness.results import Failure, Finding, Outcome, Result, Status, Verdict
 
 
@@ -12,7 +13,7 @@ class Side:
     replayed: dict[str, Verdict] = field(default_factory=dict)  # This side's verdict on each finding of the other.
 
     def findings(self) -> dict[str, Finding]:
-        return {finding.name(): finding for result in self.outcome.results for finding in result.findings}
+        return {finding.name(): finding for result in self.outcome.results for finding in result.present()}
 
 
 def _kind(failure: Failure) -> tuple[str, str, str]:
@@ -38,7 +39,14 @@ def _is_fixed(finding: Finding, on_head: Verdict) -> bool:
     return all(new.property == finding.property and _kind(new)[:2] != _kind(finding)[:2] for new in on_head.failures)
 
 
-def compare(base: Side, head: Side) -> Outcome:
+def _judged(finding: Finding, base: Side, ledger: Ledger) -> Finding:
+    known = ledger.entry_for(finding.case, finding)
+    old = known or _was_there(finding, base.replayed[finding.name()])
+    return finding.model_copy(update={"known": known, "change": "already_there" if old else "new"})
+
+
+def compare(base: Side, head: Side, ledger: Ledger) -> Outcome:
+    """`ledger` stands in for the base of a new adapter, which should not be blamed for bugs in shared code."""
     fixed = {name for name, finding in base.findings().items() if _is_fixed(finding, head.replayed[name])}
     # A refusal that replaces a wrong answer is the fix, wherever else it now applies.
     remedies = {reason for name in fixed for reason in head.replayed[name].refusals}
@@ -47,10 +55,7 @@ def compare(base: Side, head: Side) -> Outcome:
     results = []
     for result in head.outcome.results:
         old = earlier[result.property]
-        findings = [
-            f.model_copy(update={"change": "already_there" if _was_there(f, base.replayed[f.name()]) else "new"})
-            for f in result.findings
-        ]
+        findings = [_judged(finding, base, ledger) for finding in result.present()]
         if loss := _lost_coverage(old, result, remedies):
             findings.append(losses.setdefault(loss.detail, loss))
         status: Status = "known" if result.status == "failed" else result.status
@@ -58,8 +63,10 @@ def compare(base: Side, head: Side) -> Outcome:
             status, result.reason = "error", (old if old.status == "error" else result).reason
         elif any(finding.is_new() for finding in findings):
             status = "failed"
-        mended = [f.model_copy(update={"change": "fixed"}) for f in old.findings if f.name() in fixed]
-        results.append(result.model_copy(update={"status": status, "findings": findings, "fixed": mended}))
+        mended = [f.model_copy(update={"change": "fixed"}) for f in old.present() if f.name() in fixed]
+        results.append(
+            result.model_copy(update={"status": status, "findings": findings, "blocked_by": [], "fixed": mended})
+        )
     return Outcome(results=results, coverage=head.outcome.coverage)
 
 

@@ -58,8 +58,8 @@ def unchecked(report: Report) -> list[tuple[str, str, list[str]]]:
     by_reason: dict[tuple[str, str], list[str]] = defaultdict(list)
     everything = {result.property for result in report.results}
     for result in report.results:
-        if not result.examples and result.status != "error":
-            reason = re.split(r"(?<=[a-z)])\. ", result.reason or "only findings")[0].partition("; the adapter-only")[0]
+        if not result.examples and result.reason and result.status != "error":
+            reason = re.split(r"(?<=[a-z)])\. ", result.reason)[0].partition("; the adapter-only")[0]
             by_reason[result.architecture, reason].append(result.property)
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (architecture, reason), names in by_reason.items():

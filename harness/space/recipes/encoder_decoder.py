@@ -8,6 +8,7 @@ from harness.space.rules import draw, follow, hold, size
 RECIPES: dict[str, dict[str, Any]] = {
     "t5 mt5 longt5": {"feed_forward_proj": draw("relu", "gated-gelu", rare=["gated-silu", "gelu"])},
     "t5 mt5 longt5 switch_transformers": {"decoder_start_token_id": hold("special token", PAD)},
+    "t5": {"tie_word_embeddings": draw(True, False)},  # No field, but it decides the scale before the head.
     "longt5": {
         "encoder_attention_type": draw("local", "transient-global"),
         "local_radius": size(2, 8),
