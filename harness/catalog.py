@@ -8,18 +8,12 @@ from functools import cache
 from typing import Any
 
 import transformers
-from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
 from transformer_lens.model_bridge.sources.transformers import get_hf_model_class_for_architecture
 from transformers.models.auto import modeling_auto
 
 from harness.errors import UsageError
 
 NATIVE = "TransformerLensNative"
-
-
-def registry() -> dict[str, type]:
-    ArchitectureAdapterFactory.discover_entry_points()
-    return dict(ArchitectureAdapterFactory._adapters)
 
 
 @cache

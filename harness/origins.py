@@ -18,11 +18,11 @@ from typing import Any
 
 import torch
 from transformer_lens.config import TransformerBridgeConfig
-from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from harness.case import ATTENTION, Case
+from harness.registry import adapter_for
 from harness.space import fields
 from harness.space.knobs import Space
 from harness.space.rules import Rule, draw, follow, size
@@ -261,7 +261,7 @@ class AdapterOnly(Origin):
     def adapter(self, case: Case) -> Any:
         cfg = TransformerBridgeConfig.from_dict(_tl_config(case) | {"architecture": self.key})
         vars(cfg).update(_tl_config(case))
-        return ArchitectureAdapterFactory.select_architecture_adapter(cfg)
+        return adapter_for(cfg)
 
     def wrap_source(self, case: Case) -> Source:
         lines = [
@@ -269,4 +269,4 @@ class AdapterOnly(Origin):
             "vars(cfg := TransformerBridgeConfig.from_dict(values)).update(values)",
             "adapter = ArchitectureAdapterFactory.select_architecture_adapter(cfg)",
         ]
-        return Source([_TL_CONFIG, _FACTORY], lines)
+        return Source(["import transformer_lens.model_bridge", _TL_CONFIG, _FACTORY], lines)

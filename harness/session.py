@@ -10,11 +10,9 @@ import random
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
-from unittest.mock import patch
 
 import transformer_lens
 import transformers
-from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES, ArchitectureAdapterFactory
 from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
 
 from harness import catalog, released
@@ -26,6 +24,7 @@ from harness.ledger import Ledger, ledger_for
 from harness.limits import TooLargeError, require_small
 from harness.options import Options
 from harness.origins import AdapterOnly, Checkpoint, Native, Origin, RemoteCode
+from harness.registry import registered, registry
 from harness.results import Coverage, Environment, Outcome, Verdict
 from harness.sandbox import Sandbox
 from harness.search import Asking, Driver, confirm
@@ -53,7 +52,7 @@ class Session:
         self._adapter = adapter or (_load_adapter(options.adapter) if options.adapter else None)
         self.claims = load_claims(options.plugin) | {claim.name: claim for claim in extra_claims}
         self.properties = select_claims(options.property, self.claims)
-        self.adapters = catalog.registry()
+        self.adapters = registry()
         self._remote = dict(map(self._parse_remote, options.remote_code))
         self._start = options.checkpoint or options.config
         self._released = released.read_config(self._start) if self._start else None
@@ -135,20 +134,10 @@ class Session:
         return space
 
     @contextlib.contextmanager
-    def registered(self, key: str) -> Iterator[None]:
-        """List the adapter where a PR would, and afterwards leave TL's tables as they were.
-
-        register_adapter is not enough: boot_transformers reads only the built-in table.
-        """
+    def sandbox(self, key: str) -> Iterator[tuple[Origin, Sandbox]]:
         if key not in self.adapters:
             raise UnavailableError(f"this TransformerLens has no adapter for {key}")
-        entry = {key: self.adapters[key]}
-        with patch.dict(SUPPORTED_ARCHITECTURES, entry), patch.dict(ArchitectureAdapterFactory._adapters, entry):
-            yield
-
-    @contextlib.contextmanager
-    def sandbox(self, key: str) -> Iterator[tuple[Origin, Sandbox]]:
-        with self.registered(key):
+        with registered(key, self.adapters[key]):
             origin = self.origin(key)
             origin.adapter_under_test = self._adapter
             with Sandbox(origin, self.claims, self.options.case_timeout) as sandbox:

@@ -28,6 +28,7 @@ def tiny_tokenizer() -> Any:
 
 
 def remote_classes(key: str, source: str, revision: str | None) -> tuple[Any, Any]:
+    import transformer_lens.model_bridge  # noqa: F401
     from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
     from transformer_lens.model_bridge.sources import build_bridge_config_from_hf
     from transformers.dynamic_module_utils import get_class_from_dynamic_module

@@ -36,7 +36,7 @@ class Turn(BaseModel):
 @cache
 def _session(options: Options) -> "Session":
     try:
-        import transformer_lens.factories.architecture_adapter_factory  # noqa: F401
+        import harness.registry  # noqa: F401
     except Exception as error:  # The tree under test may be broken in any way.
         place = getattr(error, "filename", None) or traceback.extract_tb(error.__traceback__)[-1].filename
         raise UsageError(f"TransformerLens does not import: {type(error).__name__}: {error} (in {place})") from error

@@ -42,8 +42,10 @@ def test_logit_scale(specimen: Specimen, check: Check) -> None:
         check(transform_is_stated_scale)
     if has_model and specimen.norm_feeds_head:
 
-        def misfolded() -> str | None:
-            scaled = constant_ratio(centred(check.run(unembedded)), centred(specimen.hf_head_output)) is not None
-            return None if scaled else "the processed weights are wrong, which is compat_invariance's finding"
+        def wrong_before_transform() -> str | None:
+            ours, theirs = check.run(unembedded), centred(specimen.hf_head_output)
+            if any(constant_ratio(centred(logits), theirs) for logits in (ours, ours - specimen.bridge.b_U)):
+                return None
+            return "the logits are wrong before any scale, which hf_parity or compat_invariance reports"
 
-        check(transform_gives_hfs_logits, unless=misfolded if processed else None)
+        check(transform_gives_hfs_logits, unless=wrong_before_transform)

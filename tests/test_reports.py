@@ -10,11 +10,11 @@ from broken_adapters import HOSTILE, HostileMessage
 from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
-from harness import catalog
 from harness.api import assert_consistent, check_architecture
 from harness.commands.export import regression_test
 from harness.files import read_model
 from harness.ledger import read_ledger
+from harness.registry import registry
 from harness.reports import junit, markdown, terminal
 from harness.reports.html import render as render_html
 from harness.results import Report, Result
@@ -67,7 +67,7 @@ def test_assert_consistent_raises_with_the_summary(sample_report):
 def widened(report):
     """The report's results under every registry key, the findings only under the Granites."""
     results = []
-    for key in catalog.registry():
+    for key in registry():
         for result in report.results:
             findings = [f.model_copy(update={"architecture": key}) for f in result.findings if f.is_new()]
             failed = bool(findings) and "Granite" in key

@@ -9,12 +9,13 @@ from harness.errors import UsageError
 from harness.limits import TooLargeError, require_small
 from harness.options import Options
 from harness.origins import Origin
+from harness.registry import registry
 from harness.session import Session
 from harness.space.plan import plan
 from harness.space.scope import Schema
 from harness.specimen import Specimen
 
-ADAPTERS = catalog.registry()
+ADAPTERS = registry()
 SHIPPED = [key for key in ADAPTERS if key in catalog.shipped()]
 NOT_IN_TL = ["HyperCLOVAX", "GraniteMoeShared", "Persimmon", "BioGpt", "Ministral"]
 

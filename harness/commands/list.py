@@ -19,6 +19,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _listing(options: Options) -> Iterator[str]:
     from harness import catalog
+    from harness.registry import registered
     from harness.session import Session, UnavailableError, environment
 
     session = Session(options)
@@ -33,7 +34,7 @@ def _listing(options: Options) -> Iterator[str]:
         yield f"  {name:<21}{session.claims[name].text}"
     for key in session.selected if options.arch or options.config else ():
         try:
-            with session.registered(key):
+            with registered(key, session.adapters[key]):
                 space = session.space(session.origin(key), options.seed)
         except UnavailableError as error:
             yield f"\n{key}: {error}"
