@@ -172,7 +172,7 @@ class Check:
         kind: str,
         **more: Any,
     ) -> None:
-        self.verdict.compared = True
+        self.verdict.compared |= allowed is not None or self._name == "builds"  # Elsewhere a crash compares nothing.
         failure = Failure(
             property=self._name,
             symptom=f"{probe.__name__}: {kind}",

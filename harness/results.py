@@ -162,9 +162,13 @@ class Report(BaseModel):
         if self.partial:
             reasons.append("the run was interrupted")
         if errors := sum(result.status == "error" for result in self.results):
-            reasons.append(f"{errors} checks ended in a harness error")
+            reasons.append(f"a harness error in {errors} of the checks")
         nothing_to_check = self.gate is not None and not self.gate.selection
-        if not (nothing_to_check or any(result.examples or result.status == "failed" for result in self.results)):
+        probed = (
+            r.examples or r.status == "failed" or any(f.property == r.property for f in r.findings)
+            for r in self.results
+        )
+        if not (nothing_to_check or any(probed)):
             reasons.append("nothing was checked")
         return reasons
 

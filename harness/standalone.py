@@ -24,7 +24,7 @@ def make_identity(norm: Any) -> None:
 def tiny_tokenizer() -> Any:
     vocab = {token: index for index, token in enumerate(["<pad>", "<s>", "</s>", *"01234abcdefgh"])}
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<pad>"}
-    return transformers.GPT2Tokenizer(vocab=vocab, merges=[], **special)
+    return transformers.GPT2Tokenizer(vocab=vocab, merges=[], add_bos_token=True, name_or_path="tiny", **special)
 
 
 def remote_classes(key: str, source: str, revision: str | None) -> tuple[Any, Any]:

@@ -86,6 +86,10 @@ _BY_NAME: dict[str, Rule] = {
     r"(bo[ia]|\w+_start|\w+_bos)_token_(id|index)": hold("special token", MEDIA_START),
     r"\w+_token_(id|index)": hold("special token", MEDIA_END),
     # Sizes, both distinct and equal.
+    # Most adapters refuse sides of different sizes, so that choice must not take up many rows.
+    "decoder_layers": size(lambda c: c.get("encoder_layers", 2), rare=[3]),
+    "decoder_attention_heads": size(lambda c: c.get("encoder_attention_heads", 4), rare=[2]),
+    "decoder_ffn_dim": size(lambda c: c.get("encoder_ffn_dim", 56), rare=[20]),
     HIDDEN: size(HIDDEN_SIZE, _small_hidden),
     HEADS: size(4, 6, rare=[1, 2]),
     "num_key_value_heads|num_kv_heads|n_kv_heads": size(lambda c: c.heads, lambda c: -(-c.heads // 2), 1),
