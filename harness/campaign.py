@@ -15,8 +15,9 @@ from harness.space.knobs import Space
 from harness.space.scope import Row
 
 
-def unavailable(key: str, names: Sequence[str], reason: str) -> list[Result]:
-    return [Result(architecture=key, property=name, status="unavailable", reason=reason) for name in names]
+def unchecked(key: str, names: Sequence[str], status: Status, reason: str) -> Outcome:
+    results = [Result(architecture=key, property=name, status=status, reason=reason) for name in names]
+    return Outcome(results=results, coverage=Coverage(architecture=key))
 
 
 class Campaign:
@@ -131,10 +132,7 @@ class Campaign:
             held = f"; the adapter-only half held on {len(search.models)} configs" if search.models else ""
             status, reason = "unavailable", self._origin.reason + held
         elif summary.unavailable:
-            status, reason = (
-                "unavailable",
-                f"{summary.unavailable} (pip install 'lenscheck[vision]' has most)",
-            )
+            status, reason = ("unavailable", summary.unavailable)
         elif summary.skipped:
             status, reason = "not_applicable", summary.skipped
         elif summary.rejected:

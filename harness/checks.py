@@ -17,7 +17,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from harness.refusals import crash_site, is_missing_library, refusal
+from harness.errors import one_line
+from harness.refusals import crash_site, missing_library, refusal
 from harness.reproducer import Probe, script_for
 from harness.results import TOLERANCE, Failure, Verdict
 from harness.specimen import Specimen
@@ -150,8 +151,8 @@ class Check:
     ) -> None:
         if isinstance(crash, OSError) and crash.errno:  # A full disk is not TL's fault.
             raise crash
-        if is_missing_library(crash):
-            self.verdict.unavailable = " ".join(str(crash).split())
+        if lack := missing_library(crash):
+            self.verdict.unavailable = lack
             raise Stop from crash
         if reason := refusal(crash, may_refuse):
             self.note(f"TL refuses: {reason}")
@@ -159,8 +160,7 @@ class Check:
         elif not self._excused(unless):
             site = crash_site(crash)
             kind = type(crash).__name__ + (f" in {site.name}" if site else "")
-            detail = f"{type(crash).__name__}: {' '.join(str(crash).split())[:400]}"
-            detail += f" ({Path(site.filename).name}:{site.lineno})" if site else ""
+            detail = one_line(crash) + (f" ({Path(site.filename).name}:{site.lineno})" if site else "")
             self._fail(probe, arguments, where if isinstance(where, str) else None, None, kind, detail=detail)
 
     def _fail(

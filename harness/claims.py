@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from harness.errors import UsageError
+from harness.errors import UsageError, one_line
 from harness.results import Mode
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def import_file(path: Path, what: str) -> ModuleType:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         del sys.modules[name]
-        raise UsageError(f"the {what} file {path} does not import: {type(error).__name__}: {error}") from error
+        raise UsageError(f"the {what} file {path} does not import: {one_line(error)}") from error
     return module
 
 

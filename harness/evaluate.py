@@ -9,8 +9,9 @@ import torch
 from harness.case import Case
 from harness.checks import Check, Stop
 from harness.claims import Claim
+from harness.errors import one_line
 from harness.origins import Origin
-from harness.refusals import is_missing_library
+from harness.refusals import missing_library
 from harness.reproducer import script_for
 from harness.results import Failure, Mode, Verdict
 from harness.specimen import Specimen
@@ -44,9 +45,8 @@ def evaluate(
         try:
             specimen = Specimen(origin, case)
         except Exception as error:  # Only HF has run so far.
-            reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            invalid = Verdict(unavailable=reason) if is_missing_library(error) else Verdict(rejected=reason)
-            return dict.fromkeys(names, invalid)
+            lack = missing_library(error)
+            return dict.fromkeys(names, Verdict(unavailable=lack) if lack else Verdict(rejected=one_line(error)))
         done = _run_steps(specimen, claims, names, fatal, announce)
         verdicts = {name: _merged([done[name, mode] for mode in _modes(origin, claims[name])]) for name in names}
         failing = [name for name in names if verdicts[name].failures]

@@ -1,9 +1,11 @@
 """Reading what users saved, and writing without ever leaving half a file."""
 
+import contextlib
+import fcntl
 import json
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,7 +36,9 @@ def read_model(path: Path, model: type[Model], what: str, parse: Callable[[str],
     if "version" not in data:
         raise UsageError(f"{path} is not a {what}: it has no version")
     if data["version"] != 1:
-        raise UsageError(f"the {what} {path} has version {data['version']!r}, not 1; upgrade lenscheck")
+        raise UsageError(
+            f"the {what} {path} has version {data['version']!r}, not the number 1; for a later one, upgrade lenscheck"
+        )
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -59,3 +63,15 @@ def write_text(path: Path, text: str) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """For a read, change and write of one of its files that must not lose another process's change."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -40,8 +40,10 @@ def crash_site(error: BaseException) -> traceback.FrameSummary | None:
     return frames[-1] if frames else None
 
 
-def is_missing_library(error: BaseException) -> bool:
-    """An optional dependency is absent: the environment's lack, not TL's fault."""
-    if not isinstance(error, ImportError):
-        return False
-    return not (error.name or "").startswith("transformer_lens")
+def missing_library(error: BaseException) -> str | None:
+    """What to say if a dependency is absent: that is the environment's lack, not TL's fault."""
+    if not isinstance(error, ImportError) or (error.name or "").startswith("transformer_lens"):
+        return None
+    cause = " ".join(str(error).split()).partition(". ")[0]
+    in_extra = re.search("torchvision|timm|PIL", cause)
+    return f"{cause}; install lenscheck's vision extra: pip install '.[vision]' in its clone" if in_extra else cause

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import catalog
-from harness.errors import UsageError
+from harness.errors import UsageError, one_line
 from harness.files import read_data
 from harness.space.knobs import Space
 from harness.space.rules import Draw, hold
@@ -24,7 +24,7 @@ def read_config(location: str) -> dict[str, Any]:
         try:
             path = Path(huggingface_hub.hf_hub_download(location, "config.json"))
         except Exception as error:  # The Hub client has many types for "cannot fetch".
-            cause = str(error).strip().splitlines()[0]
+            cause = one_line(error)
             raise UsageError(f"{location} is no local path, and the Hub gave no config.json: {cause}") from error
     return read_data(path / "config.json" if path.is_dir() else path, "config")
 
@@ -44,7 +44,7 @@ def pin_flags(space: Space, config_class: Any, config: dict[str, Any], location:
     try:
         parsed = config_class.from_dict(copy.deepcopy(config))
     except Exception as error:  # Config classes validate with exception types of their own.
-        cause = " ".join(str(error).split())[:300]
+        cause = one_line(error)
         raise UsageError(f"{config_class.__name__} rejects the config {location}: {cause}; fix that field") from error
     _pin(space, space.schema, parsed)
 

@@ -9,7 +9,8 @@ from harness.results import Failure, Finding, SavedCase, Verdict
 
 
 def read_case(path: Path) -> Finding:
-    return read_model(path, SavedCase, "saved case").finding
+    """A finding's script stands for the case saved beside it."""
+    return read_model(path.with_suffix(".json") if path.suffix == ".py" else path, SavedCase, "saved case").finding
 
 
 def missing_options(finding: Finding, options: Options) -> dict[str, str]:

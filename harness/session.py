@@ -7,6 +7,7 @@ import inspect
 import math
 import platform
 import random
+import traceback
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -16,16 +17,16 @@ import transformers
 from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
 
 from harness import catalog, released
-from harness.campaign import Campaign, unavailable
+from harness.campaign import Campaign, unchecked
 from harness.case import Case
 from harness.claims import Claim, import_file, load_claims, select_claims
-from harness.errors import UsageError
+from harness.errors import UsageError, one_line
 from harness.ledger import Ledger, ledger_for
 from harness.limits import TooLargeError, require_small
 from harness.options import Options
 from harness.origins import AdapterOnly, Checkpoint, Native, Origin, RemoteCode
 from harness.registry import registered, registry
-from harness.results import Coverage, Environment, Outcome, Verdict
+from harness.results import Environment, Outcome, Verdict
 from harness.sandbox import Sandbox
 from harness.search import Asking, Driver, confirm
 from harness.shards import dearest_first, share
@@ -124,8 +125,7 @@ class Session:
         try:
             return RemoteCode(key, remote_classes(key, source, revision or None), source, revision or None)
         except Exception as error:  # It is someone else's code, and can raise anything.
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            raise UnavailableError(f"cannot load the model code in {text}: {cause}") from error
+            raise UnavailableError(f"cannot load the model code in {text}: {one_line(error)}") from error
 
     def space(self, origin: Origin, seed: int) -> Space:
         space = origin.space(seed)
@@ -168,7 +168,11 @@ class Session:
                     campaign.try_pinned_cases()
                 yield campaign.outcome()
         except UnavailableError as error:
-            yield Outcome(results=unavailable(key, names, str(error)), coverage=Coverage(architecture=key))
+            yield unchecked(key, names, "unavailable", str(error))
+        except (UsageError, OSError):
+            raise
+        except Exception:  # Such as a recipe that does not fit this transformers. Other architectures go on.
+            yield unchecked(key, names, "error", traceback.format_exc(limit=-4))
 
     def _requires(self, key: str) -> dict[str, str]:
         options = self.options

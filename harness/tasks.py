@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from harness.case import Case
-from harness.errors import UsageError
+from harness.errors import UsageError, one_line
 from harness.options import Options
 from harness.results import Environment, Outcome, Verdict
 
@@ -39,7 +39,7 @@ def _session(options: Options) -> "Session":
         import harness.registry  # noqa: F401
     except Exception as error:  # The tree under test may be broken in any way.
         place = getattr(error, "filename", None) or traceback.extract_tb(error.__traceback__)[-1].filename
-        raise UsageError(f"TransformerLens does not import: {type(error).__name__}: {error} (in {place})") from error
+        raise UsageError(f"TransformerLens does not import: {one_line(error)} (in {place})") from error
     from harness.session import Session
 
     return Session(options)

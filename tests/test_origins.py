@@ -1,5 +1,6 @@
 """Custom code, released configs and real checkpoints."""
 
+import importlib.util
 import json
 from pathlib import Path
 
@@ -98,3 +99,11 @@ def test_a_checkpoint_is_checked_with_its_own_weights(tmp_path):
     for adapter, status in ((None, "passed"), (SameWrongFactor, "failed")):
         *_, outcome = Session(options, adapter=adapter).check("GraniteForCausalLM")
         assert (outcome.results[0].status, outcome.results[0].examples) == (status, 1)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("torchvision") is not None, reason="the vision extra is installed")
+def test_a_missing_extra_says_what_to_install(check):
+    result = check("Qwen3VLForConditionalGeneration", "builds")["builds"]
+    assert result.status == "unavailable"
+    assert "needs the optional torchvision" in result.reason
+    assert "pip install '.[vision]'" in result.reason

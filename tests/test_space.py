@@ -105,6 +105,7 @@ def test_all_weights_are_drawn_and_the_identity_norm_is_one(key):
     origin = Session(Options()).origin(key)
     space = origin.space(0)
     assert all(weight.std() > 0.05 for weight in origin.build(space.case({})).parameters())
-    specimen = Specimen(origin, space.case({"final_norm": 1}))
+    with torch.no_grad():
+        specimen = Specimen(origin, space.case({"final_norm": 1}))
     signs = torch.tensor([[[1.0, -1.0] * 24]])
     torch.testing.assert_close(specimen.hf.get_submodule(specimen.final_norm)(signs), signs, atol=1e-4, rtol=0)

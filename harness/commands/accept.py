@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
-from filelock import FileLock
 
 from harness import saved
-from harness.files import write_text
+from harness.files import locked, write_text
 from harness.ledger import PACKAGED, read_ledger
 from harness.results import Finding
 
@@ -46,8 +45,7 @@ def entry_for(finding: Finding, cause: str) -> dict[str, Any]:
 
 def execute(arguments: argparse.Namespace) -> int:
     finding, path = saved.read_case(arguments.file), arguments.known
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(f".{path.name}.lock")):
+    with locked(path.parent):
         source = path if path.exists() else PACKAGED
         if known := read_ledger(source).entry_for(finding.case, finding):
             print(f"already covered by the entry {known} in {source}")
