@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from harness.results import TOLERANCE
 from harness.specimen import Specimen
 from harness.standalone import centred, output
 from harness.tolerance import agree, relative_error
@@ -85,11 +86,11 @@ def stream_is_additive(specimen: Specimen) -> bool:
 
     def enlarge(_: Any, args: Any, kwargs: Any) -> Any:
         stream = _floats((args, kwargs))[0]
-        return tree_map_only(Tensor, lambda t: 1e4 * t / t.std() if t is stream else t, (args, kwargs))
+        return tree_map_only(Tensor, lambda t: 1e6 * t / t.std() if t is stream else t, (args, kwargs))
 
     def compare(_: Any, args: Any, kwargs: Any, result: Any) -> None:
         stream = _floats((args, kwargs))[0]
-        kept.append(stream.ndim == 3 and relative_error(_floats(result)[0], stream) < 5e-3)
+        kept.append(stream.ndim == 3 and relative_error(_floats(result)[0], stream) < TOLERANCE / 2)
 
     names = [name for name in blocks(specimen) if name in paths]
     with contextlib.ExitStack() as hooks:

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
+import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -154,13 +156,15 @@ class Check:
         if lack := missing_library(crash):
             self.verdict.unavailable = lack
             raise Stop from crash
-        if reason := refusal(crash, may_refuse):
+        if reason := _without_folders(refusal(crash, may_refuse) or ""):
             self.note(f"TL refuses: {reason}")
             self.verdict.refusals.append(reason)
         elif not self._excused(unless):
             site = crash_site(crash)
             kind = type(crash).__name__ + (f" in {site.name}" if site else "")
-            detail = one_line(crash) + (f" ({Path(site.filename).name}:{site.lineno})" if site else "")
+            detail = _without_folders(one_line(crash)) + (
+                f" ({Path(site.filename).name}:{site.lineno})" if site else ""
+            )
             self._fail(probe, arguments, where if isinstance(where, str) else None, None, kind, detail=detail)
 
     def _fail(
@@ -184,6 +188,11 @@ class Check:
         if all(failure.signature() != earlier.signature() for earlier in self.verdict.failures):
             failure.script = script_for(self._specimen, probe, arguments, allowed)
             self.verdict.failures.append(failure)
+
+
+def _without_folders(message: str) -> str:
+    """TL names a booted model by its temporary folder, which differs from run to run."""
+    return re.sub(rf"{re.escape(tempfile.gettempdir())}/tmp\w+", "the checkpoint", message)
 
 
 def _mismatch(actual: Tensor, expected: Tensor, error: float) -> dict[str, Any]:

@@ -72,6 +72,8 @@ class Sandbox:
 
     def _attempt(self, case: Case, names: Sequence[str], fatal: dict[Step, str]) -> dict[str, Verdict] | str:
         """The verdicts, or how the child came to its end."""
+        if self._child and self._child.memory_info().rss > self._memory_ceiling - 0.7 * MEMORY_LIMIT:
+            self._stop()  # What earlier cases left behind must not count against this one.
         child = self._child or self._start()
         self._connection.send((case, names, fatal))
         note, since = self._note[:], time.monotonic()

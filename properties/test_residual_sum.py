@@ -43,6 +43,11 @@ def rows_sum_to_hfs_stream(
     return comparable(bridge, rows.sum(0)), comparable(bridge, stream), rows.abs().sum(0)
 
 
+def rows_sum_to_final_norm_input(bridge: Any, cache: Any, hf_resid: Tensor) -> Compared:
+    rows = cache.decompose_resid()
+    return comparable(bridge, rows.sum(0)), comparable(bridge, hf_resid), rows.abs().sum(0)
+
+
 @claim()
 def test_residual_sum(specimen: Specimen, check: Check) -> None:
     """Where HF's stream is additive, decompose_resid sums to it, and pre, mid and post add up in each block."""
@@ -65,5 +70,6 @@ def test_residual_sum(specimen: Specimen, check: Check) -> None:
             hook = f"blocks.{layer}.hook_{end}"
             if end == "resid_post" or hook in cached:
                 held.append(check(rows_sum_to_block_update, layer=layer, end=end, where=hook, may_refuse=True))
-    if all(held):
+    # What HF adds after its last block may count as part of the stream.
+    if all(held) and not (specimen.final_norm and check.holds(rows_sum_to_final_norm_input)):
         check(rows_sum_to_hfs_stream, last_block=components(specimen)[f"blocks.{layer}"])

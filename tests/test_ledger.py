@@ -84,6 +84,8 @@ def test_every_packaged_entry_reproduces_without_the_harness(tmp_path):
     scripts, expected = [], {}
     for entry in entries:
         own = [next(verdicts) for _ in entry.properties]
+        if "vision extra" in (own[0].unavailable or ""):  # CI runs this test with the extra too.
+            continue
         failures = [f for verdict in own for f in verdict.failures if entry.covers(entry.pinned, f)]
         assert failures, f"{entry.id}: {json.dumps([v.unavailable or v.rejected for v in own])}"
         scripts.append(tmp_path / f"{entry.id}.py")
