@@ -4,7 +4,11 @@ import re
 import traceback
 from pathlib import Path
 
-_LIBRARIES = re.compile(r"[/\\](site|dist)-packages[/\\](?!transformer_lens[/\\])|^<")
+# What TL runs on. Any other code, wherever it is installed, is TL or an adapter.
+_LIBRARIES = re.compile(
+    r"/(torch|torchvision|timm|transformers|tokenizers|safetensors|huggingface_hub|accelerate|einops|numpy)/"
+    r"|/lib/python[\d.]+/(?!(site|dist)-packages/)|^<"
+)
 _HARNESS = (str(Path(__file__).parent), str(Path(__file__).parent.with_name("properties")))
 _EXPLAINS = re.compile(
     r"not (yet )?(support|implement|defined|available)|unsupported|only (support|defined|works)|supports? only"
@@ -31,6 +35,8 @@ def refusal(error: BaseException, anticipated: bool) -> str | None:
 
 
 def _is_under_test(frame: traceback.FrameSummary) -> bool:
+    if "/transformer_lens/" in frame.filename:  # It has a `transformers` folder of its own.
+        return True
     return not _LIBRARIES.search(frame.filename) and not frame.filename.startswith(_HARNESS)
 
 

@@ -6,6 +6,7 @@ from harness.space.attention import FULL
 from harness.space.rules import choice, draw, follow, hold, hybrid, layers, size
 
 _LINEAR = "linear_attention"
+_MAMBA, _ATTENTION = "mamba", "attention"  # The older names, which every transformers 5 release reads.
 _TWO_OR_MORE = size(2, rare=[3, 4])
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -21,7 +22,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "ssm_multipliers": draw([1.0] * 5, [0.5, 2.0, 0.25, 1.5, 0.75]),
     },
     "granitemoehybrid": {
-        "layer_types": hybrid(FULL, _LINEAR),
+        "layer_types": hybrid(_ATTENTION, _MAMBA),
         "position_embedding_type": draw("rope", None),
         "num_local_experts": size(4, 6, 0),
     },
@@ -40,7 +41,9 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
     "nemotron_h": {
         "layers_block_type": size(
-            [_LINEAR, FULL, "mlp"], [FULL, "moe", _LINEAR], rare=[[FULL], ["mlp", _LINEAR, "moe", FULL]]
+            [_MAMBA, _ATTENTION, "mlp"],
+            [_ATTENTION, "moe", _MAMBA],
+            rare=[[_ATTENTION], ["mlp", _MAMBA, "moe", _ATTENTION]],
         ),
     },
     "olmo_hybrid": {
@@ -54,7 +57,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "lru_width": size(lambda c: c.hidden, rare=[lambda c: 6 * c.heads]),
     },
     "zamba2": {
-        "layers_block_type": hybrid("hybrid", _LINEAR),
+        "layers_block_type": hybrid("hybrid", _MAMBA),
         "num_mem_blocks": size(1, 2),
         "rotary_width": choice(lambda c: 2 * c.hidden // c.heads),
         "use_shared_attention_adapter": draw(False, lambda c: c.num_key_value_heads == c.heads),

@@ -135,6 +135,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "patch_padding": hold("one stage with a 2 x 2 output", [0]),
         "patch_prenorm": draw([False], [True]),
         "max_position_embeddings": size(8),
+        "window_size": size(2, 3),
         "projection_dim": follow(lambda c: c.text.hidden),
     },
     "emu3": {"vocabulary_map": hold("image tokens must be named", {"<image>": IMAGE, "<|extra_200|>": MEDIA_END})},
