@@ -56,11 +56,11 @@ def test_every_way_of_running_gives_the_same_results(lenscheck, run, tmp_path):
     with subprocess.Popen(command, cwd=elsewhere, env=environment(), stdout=subprocess.PIPE) as server:
         try:
             server.stdout.readline()
-            remote = run(*PYTEST, *SMALL_RUN, "--dist=load", f"--tx=socket={address}")
+            remote = run(*PYTEST, *SMALL_RUN, "--dist=load", f"--tx=socket={address}", f"--rsyncdir={ROOT}")
         finally:
             server.kill()
     assert remote.report["results"] == alone.report["results"]
-    assert list(elsewhere.iterdir()) == []
+    assert list(elsewhere.rglob(".lenscheck")) == [], "findings are saved by the controller"
 
 
 def test_pytest_selects_with_k_and_its_controller_imports_no_torch(run, tmp_path):

@@ -32,7 +32,7 @@ from harness.session import Session
 )
 def test_a_dying_adapter_is_a_finding_and_the_search_goes_on(adapter, how):
     timeout = 2.0 if adapter is broken.Hangs else 30.0
-    options = Options(arch=("llama",), property=("hf_parity",), profile="smoke", case_timeout=timeout, no_known=True)
+    options = Options(arch=("llama",), property=("builds",), profile="smoke", case_timeout=timeout, no_known=True)
     *_, outcome = Session(options, adapter=adapter).check("LlamaForCausalLM")
     (result,) = outcome.results
     assert [(f.symptom, f.config) for f in result.findings if f.fatal] == [(f"survives: {how}", {"mlp_bias": True})]
