@@ -56,7 +56,7 @@ def test_other_architectures_are_checked_after_a_crash(lenscheck, tmp_path):
     ("command", "interrupt"),
     [
         (["harness", "run"], signal.SIGINT),
-        (["harness", "fuzz", "--time", "600"], signal.SIGTERM),
+        (["harness", "fuzz", "--time", "600", "--seed", "1"], signal.SIGTERM),
         (["pytest", str(ROOT / "properties"), "-n", "1", "-p", "no:cacheprovider"], signal.SIGTERM),
     ],
 )

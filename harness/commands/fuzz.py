@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import random
 import textwrap
 
@@ -30,6 +31,7 @@ def execute(arguments: argparse.Namespace) -> int:
         options = dataclasses.replace(options, seed=random.randrange(1_000_000))
     recorder = Recorder(options)
     totals: dict[str, Outcome] = {}
+    running: dict[tuple[str, int], Outcome] = {}  # Several turns may be at one architecture.
     selected: list[str] = []
     with recorder.interruptible(), Pool(arguments.workers) as pool:
         survey = pool.call(tasks.survey, options, copies=arguments.workers)
@@ -47,7 +49,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
         def submit(count: int) -> None:
             for key, turn in schedule.take(count):
-                pool.submit(key, tasks.check_architecture, options, key, turn)
+                pool.submit((key, turn.seed), tasks.check_architecture, options, key, turn)
 
         submit(arguments.workers)
         with Ticker(None) as ticker:
@@ -55,13 +57,14 @@ def execute(arguments: argparse.Namespace) -> int:
                 if event.done:
                     submit(1)
                     continue
-                so_far = merged_turns(totals.get(event.tag), event.value)
-                ticker.found(recorder.add(so_far))
-                if so_far.finished:
-                    totals[event.tag] = so_far
-                    ticker.finished(so_far)
-                    if all(result.status == "unavailable" for result in so_far.results):
-                        schedule.drop(event.tag)
+                key, running[event.tag] = event.tag[0], event.value
+                if event.value.finished:
+                    totals[key] = merged_turns(totals.get(key), running.pop(event.tag))
+                    ticker.finished(totals[key])
+                    if all(result.status == "unavailable" for result in totals[key].results):
+                        schedule.drop(key)
+                parts = [totals.get(key), *(outcome for tag, outcome in running.items() if tag[0] == key)]
+                ticker.found(recorder.add(functools.reduce(merged_turns, filter(None, parts))))
     report = recorder.report()
     print(f"{_coverage(report, selected)}\n\n{terminal.summary(report)}")
     recorder.write(report)
