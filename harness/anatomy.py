@@ -83,10 +83,11 @@ def stream_is_additive(specimen: Specimen) -> bool:
     """Whether HF's blocks pass one stream through untouched and only add to it, each block once."""
     paths = components(specimen)
     kept: list[bool] = []
+    huge = 1e6 if specimen.origin.has_drawn_weights else 1e9  # Trained blocks can add thousands.
 
     def enlarge(_: Any, args: Any, kwargs: Any) -> Any:
         stream = _floats((args, kwargs))[0]
-        return tree_map_only(Tensor, lambda t: 1e6 * t / t.std() if t is stream else t, (args, kwargs))
+        return tree_map_only(Tensor, lambda t: huge * t / t.std() if t is stream else t, (args, kwargs))
 
     def compare(_: Any, args: Any, kwargs: Any, result: Any) -> None:
         stream = _floats((args, kwargs))[0]

@@ -37,6 +37,8 @@ class Options:
             for name, value in given.items()
             if value is not None
         }
+        if "checkpoint" in chosen:  # Real weights are too dear for more than a few cases.
+            chosen["profile"] = "smoke"
         return cls(**chosen)
 
     def output_folder(self) -> Path:

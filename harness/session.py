@@ -160,7 +160,7 @@ class Session:
         seed = turn.seed if turn else options.seed
         try:
             with self.campaign(key, names, seed) as (campaign, space):
-                rows = plan(space, "smoke" if options.checkpoint else options.profile, seed)
+                rows = plan(space, options.profile, seed)
                 if turn:  # A short turn reaches only the first rows, which would otherwise always be the same.
                     random.Random(seed).shuffle(rows)
                 yield from campaign.explore(rows, turn.seconds if turn else math.inf)

@@ -95,7 +95,7 @@ def test_a_broken_config_gets_a_one_line_cause(tmp_path, released, damage, messa
 def test_a_checkpoint_is_checked_with_its_own_weights(tmp_path):
     origin = Session(Options()).origin("GraniteForCausalLM")
     origin.build(origin.space(0).case({"logits_scaling": 1})).save_pretrained(tmp_path)
-    options = Options(arch=("granite",), checkpoint=str(tmp_path), property=("dla_sum",))
+    options = Options(arch=("granite",), checkpoint=str(tmp_path), property=("dla_sum",), profile="smoke")
     for adapter, status in ((None, "passed"), (SameWrongFactor, "failed")):
         *_, outcome = Session(options, adapter=adapter).check("GraniteForCausalLM")
         assert (outcome.results[0].status, outcome.results[0].examples) == (status, 1)
