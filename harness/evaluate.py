@@ -44,7 +44,7 @@ def evaluate(
     with torch.no_grad():
         try:
             specimen = Specimen(origin, case)
-        except Exception as error:  # Only HF has run so far.
+        except Exception as error:  # Only HF has run so far, or an adapter that has no real config.
             lack = missing_library(error)
             return dict.fromkeys(names, Verdict(unavailable=lack) if lack else Verdict(rejected=one_line(error)))
         done = _run_steps(specimen, claims, names, fatal, announce)
