@@ -128,8 +128,11 @@ class Campaign:
             status = "known"
         elif examples:
             status = "passed"
+            reason = f"partly unavailable: {summary.unavailable}" if summary.unavailable else reason
         elif isinstance(self._origin, AdapterOnly):
             held = f"; the adapter-only half held on {len(search.models)} configs" if search.models else ""
+            if summary.rejected and not search.models:
+                held = f"; the adapter-only half needs a real config ({summary.rejected})"
             status, reason = "unavailable", self._origin.reason + held
         elif summary.unavailable:
             status, reason = ("unavailable", summary.unavailable)

@@ -12,7 +12,7 @@ from harness import conditions
 from harness.case import Case, Frozen
 from harness.files import read_model
 from harness.options import Options
-from harness.results import Failure, without_layers
+from harness.results import Failure, Mode, without_layers
 
 PACKAGED = Path(__file__).with_name("known_findings.toml")
 
@@ -40,14 +40,18 @@ class Entry(Frozen):
             conditions.validate(clause)
         return clauses
 
+    def expects(self, case: Case, mode: Mode) -> bool:
+        if not _matches(case.architecture, self.architectures):
+            return False
+        facts = case.facts() | {"mode": mode}
+        return all(conditions.holds(clause, facts) for clause in self.when)
+
     def covers(self, case: Case, failure: Failure) -> bool:
-        facts = case.facts() | {"mode": failure.mode}
         return (
             failure.property in self.properties
-            and _matches(case.architecture, self.architectures)
             and _matches(failure.symptom, self.symptoms)
             and _matches(without_layers(failure.where or ""), self.where)
-            and all(conditions.holds(clause, facts) for clause in self.when)
+            and self.expects(case, failure.mode)
         )
 
 

@@ -22,6 +22,7 @@ Evaluator = Callable[[Case, Sequence[str]], dict[str, Verdict]]
 NEAR_MISS = 1e-2
 _NUDGE = 1e-3
 _DETOURS = 4
+_SETTING_ODDS = 3  # A setting is more often part of a trigger than a config field is.
 
 
 @dataclass(frozen=True)
@@ -101,24 +102,45 @@ class Search:
         return {}
 
     def _shrink(self, row: Row, failure: Failure, guesses: list[Row]) -> Asking[tuple[Row, Failure]]:
-        """Delta debugging: put ever smaller groups of knobs back to their simplest values."""
+        """Find the needed knobs one by one: each ends the shortest run of suspects with which the failure recurs."""
         for guess in guesses:
             if again := (yield from self._recurs(guess, failure)):
                 row, failure = guess, again
                 break
-        width = len(row)
-        while row:
-            width = max(1, (min(width, len(row)) + 1) // 2)
-            before = row
-            names = sorted(row)
-            for start in range(0, len(names), width):
-                dropped = names[start : start + width]
-                candidate = {name: index for name, index in row.items() if name not in dropped}
-                if again := (yield from self._recurs(candidate, failure)):
-                    row, failure = candidate, again
-            if width == 1 and row == before:
+
+        def recurs_with(names: list[str]) -> Asking[bool]:
+            nonlocal row, failure
+            candidate = {name: row[name] for name in names}
+            if again := (yield from self._recurs(candidate, failure)):
+                row, failure = candidate, again
+            return again is not None
+
+        needed: list[str] = []
+        odds = {name: _SETTING_ODDS if self.space.is_setting(name) else 1 for name in row}
+        suspects = sorted(row, key=lambda name: (-odds[name], name))
+        while suspects and not (yield from recurs_with(needed)):
+            cleared = 0
+            while len(suspects) - cleared > 1:
+                middle = cleared + _halfway([odds[name] for name in suspects[cleared:]])
+                if (yield from recurs_with(needed + suspects[:middle])):
+                    suspects = suspects[:middle]
+                else:
+                    cleared = middle
+            needed.append(suspects.pop())
+        # A knob may have been needed only to offset one that has gone since.
+        while needed:
+            for name in needed:
+                if (yield from recurs_with([other for other in needed if other != name])):
+                    needed.remove(name)
+                    break
+            else:
                 break
         return row, failure
+
+
+def _halfway(weights: list[float]) -> int:
+    """Where to cut so that the parts weigh about the same, and neither is empty."""
+    return min(range(1, len(weights)), key=lambda cut: abs(sum(weights[:cut]) - sum(weights[cut:])))
 
 
 def _without_triggers(row: Row, triggers: list[Row], turn: int) -> Row:

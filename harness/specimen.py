@@ -17,6 +17,7 @@ from harness import standalone
 from harness.case import Case
 from harness.inputs import inputs_for
 from harness.origins import AdapterOnly, Origin
+from harness.refusals import wants_real_config
 from harness.results import Mode
 from harness.tolerance import agree_easily, constant_ratio
 
@@ -31,10 +32,18 @@ class Specimen:
         self._bridge: Any = None
         self._processed = False
         self.settled: set[tuple[str, str]] = set()  # (probe, hook) pairs that need no second look in the next mode.
-        if isinstance(origin, AdapterOnly):
-            self._adapter = origin.adapter(case)
-        else:
+        if origin.has_model:
             self._take_references()
+        else:
+            self._try_adapter()
+
+    def _try_adapter(self) -> None:
+        """Any other crash comes again inside the probe that asks for the adapter, and is a finding there."""
+        try:
+            self.adapter  # noqa: B018
+        except Exception as error:
+            if wants_real_config(error):
+                raise
 
     def _take_references(self) -> None:
         """Wrapping changes the model in place, so everything HF has to say is recorded first."""
@@ -137,7 +146,7 @@ class Specimen:
 
     @property
     def adapter(self) -> Any:
-        return self.bridge.adapter if self.origin.has_model else self._adapter
+        return self.origin.adapter(self.case) if isinstance(self.origin, AdapterOnly) else self.bridge.adapter
 
     @cached_property
     def logits(self) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from harness.checks import Check
 from harness.claims import claim
-from harness.padding import padded_batch
+from harness.padding import padded_batch, positions_for
 from harness.specimen import Specimen
 from harness.standalone import output
 from harness.tolerance import agree_easily, hf_alone
@@ -47,8 +47,8 @@ def test_gradients(specimen: Specimen, check: Check) -> None:
     and equals HF's at unmasked positions."""
     hf, ids, kw = specimen.hf, specimen.x, specimen.kw
     if not ids.is_floating_point() and specimen.case.length > 1 and specimen.case.media is None:
-        ids, mask, positions = padded_batch(specimen)
-        kw = kw | positions | {"attention_mask": mask}
+        ids, mask = padded_batch(specimen)
+        kw = kw | positions_for(hf, mask) | {"attention_mask": mask}
 
     def hf_has_one_gradient() -> bool:
         return agree_easily(*(embedding_gradient(m, m, specimen.embeddings, ids, kw) for m in (hf, specimen.eager_hf)))

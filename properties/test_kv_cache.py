@@ -4,18 +4,37 @@ import torch
 import transformers
 from torch import Tensor
 
-from harness.checks import Check
+from harness.checks import Check, Excuse
 from harness.claims import claim
+from harness.padding import padded_batch, unpadded_rows
 from harness.specimen import Specimen
 from harness.standalone import comparable, output
 from harness.tolerance import agree_easily, hf_alone
 
+_HF_DIFFERS = "HF's own cached decoding differs from its full pass"
+
+
+def generated(bridge: Any, ids: Tensor, **padding: Tensor) -> Any:
+    options = {"do_sample": False, "stop_at_eos": False, "verbose": False, "output_logits": True}
+    return bridge.generate(ids, max_new_tokens=3, use_past_kv_cache=True, **options, **padding)
+
 
 def generated_logits_are_full_pass(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor, Tensor]:
     """Each step of generate() with the KV cache has the logits of HF's full forward pass."""
-    options = {"do_sample": False, "stop_at_eos": False, "verbose": False, "output_logits": True}
-    result = bridge.generate(text, max_new_tokens=3, use_past_kv_cache=True, **options)
+    result = generated(bridge, text)
     full = output(hf, result.sequences[:, :-1], {})[:, -3:]
+    return comparable(bridge, torch.stack(result.logits, 1)), comparable(bridge, full)
+
+
+def unpadded_steps(hf: Any, sequences: Tensor, mask: Tensor) -> Tensor:
+    rows = unpadded_rows(hf, sequences[:, :-1], torch.nn.functional.pad(mask, (0, 2), value=1), {})
+    return torch.stack([row[-3:] for row in rows])
+
+
+def padded_generation_is_full_pass(bridge: Any, hf: Any, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """From left-padded prompts, each cached step has the logits of HF's full pass over the unpadded row."""
+    result = generated(bridge, ids, attention_mask=mask)
+    full = unpadded_steps(hf, result.sequences, mask)
     return comparable(bridge, torch.stack(result.logits, 1)), comparable(bridge, full)
 
 
@@ -34,15 +53,23 @@ def continuation_is_full_pass(bridge: Any, hf: Any, first: Tensor, rest: dict[st
     return comparable(bridge, in_two_steps(bridge, hf.config, first, rest)), comparable(bridge, output(hf, first, rest))
 
 
-def _hf_decodes_exactly(hf: Any, text: Tensor) -> bool:
-    options = {
-        "do_sample": False,
-        "eos_token_id": None,
-        "output_logits": True,
-        "return_dict_in_generate": True,
-    }
-    result = hf.generate(text, attention_mask=torch.ones_like(text), max_new_tokens=3, use_cache=True, **options)
-    return agree_easily(torch.stack(result.logits, 1), output(hf, result.sequences[:, :-1], {})[:, -3:])
+def _hf_decodes_exactly(hf: Any, ids: Tensor, mask: Tensor) -> bool:
+    options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    result = hf.generate(ids, attention_mask=mask, max_new_tokens=3, use_cache=True, **options)
+    return agree_easily(torch.stack(result.logits, 1), unpadded_steps(hf, result.sequences, mask))
+
+
+def _check_generation(specimen: Specimen, check: Check) -> None:
+    def excuse(ids: Tensor, mask: Tensor) -> Excuse:
+        def exact() -> bool:
+            return all(_hf_decodes_exactly(model, ids, mask) for model in {specimen.hf, specimen.eager_hf})
+
+        return hf_alone(exact, _HF_DIFFERS)
+
+    ids, mask = padded_batch(specimen)
+    padded = specimen.case.padding == "left" and not mask.all() and specimen.mode == "raw"
+    if check(generated_logits_are_full_pass, unless=excuse(specimen.text, torch.ones_like(mask))) and padded:
+        check(padded_generation_is_full_pass, ids=ids, mask=mask, unless=excuse(ids, mask), may_refuse=True)
 
 
 @claim()
@@ -53,12 +80,11 @@ def test_kv_cache(specimen: Specimen, check: Check) -> None:
         check.skip("the adapter claims no cached generation")
     if not hasattr(hf, "generate"):
         check.skip("the model itself has no cache")
-    reason = "HF's own cached decoding differs from its full pass"
     if not specimen.has_decoder:  # TL's generate() never caches for an encoder-decoder.
-        check(generated_logits_are_full_pass, unless=hf_alone(lambda: _hf_decodes_exactly(hf, text), reason))
+        _check_generation(specimen, check)
     first, rest = (specimen.x if specimen.x.is_floating_point() else text), specimen.text_kw
     if specimen.case.length > 1:
         excuse = hf_alone(
-            lambda: agree_easily(in_two_steps(hf, hf.config, first, rest), output(hf, first, rest)), reason
+            lambda: agree_easily(in_two_steps(hf, hf.config, first, rest), output(hf, first, rest)), _HF_DIFFERS
         )
         check(continuation_is_full_pass, first=first, rest=rest, unless=excuse)

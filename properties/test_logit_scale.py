@@ -38,7 +38,7 @@ def test_logit_scale(specimen: Specimen, check: Check) -> None:
         check.skip("the model has no vocabulary head")
     # A release that states no scale acts on 1.0 in its attributions, which run on processed weights.
     processed = specimen.mode == "compat" and not specimen.case.processing.get("no_processing")
-    if hasattr(specimen.adapter, "output_logits_scale") or processed or not has_model:
+    if not has_model or processed or hasattr(specimen.adapter, "output_logits_scale"):
         check(transform_is_stated_scale)
     if has_model and specimen.norm_feeds_head:
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from harness.checks import Check
 from harness.claims import claim
-from harness.padding import padded_batch
+from harness.padding import padded_batch, positions_for, unpadded_rows
 from harness.specimen import Specimen
 from harness.standalone import comparable, output
 from harness.tolerance import agree_easily, hf_alone
@@ -15,23 +15,47 @@ def real_logits(logits: Tensor, mask: Tensor, kw: dict[str, Any]) -> Tensor:
     return logits.flatten(0, 1) if "decoder_input_ids" in kw else logits[mask.bool()]
 
 
-def unpadded_logits(hf: Any, ids: Tensor, mask: Tensor, kw: dict[str, Any]) -> Tensor:
-    rows = [(ids[n, mask[n].bool()][None], {k: v[n][None] for k, v in kw.items()}) for n in range(len(ids))]
-    return torch.cat([output(hf, *row)[0] for row in rows])
-
-
 def padding_is_ignored(
     bridge: Any, hf: Any, ids: Tensor, mask: Tensor, text_kw: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
     """In a padded batch, real tokens get HF's logits for the unpadded row."""
     padded = real_logits(bridge(ids, attention_mask=mask, **text_kw), mask, text_kw)
-    return comparable(bridge, padded), comparable(bridge, unpadded_logits(hf, ids, mask, text_kw))
+    return comparable(bridge, padded), comparable(bridge, torch.cat(unpadded_rows(hf, ids, mask, text_kw)))
+
+
+def padded_strings(bridge: Any, texts: list[str], side: str) -> tuple[Tensor, Tensor]:
+    ids = bridge.to_tokens(texts, padding_side=side)
+    return ids, (ids != bridge.tokenizer.pad_token_id).long()
+
+
+def strings_ignore_padding(
+    bridge: Any, hf: Any, texts: list[str], side: str, text_kw: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """In a list of strings, which TL pads itself, each gets HF's logits for its own tokens."""
+    ids, mask = padded_strings(bridge, texts, side)
+    padded = real_logits(bridge(texts, padding_side=side, **text_kw), mask, text_kw)
+    return padded, torch.cat(unpadded_rows(hf, ids, mask, text_kw))
 
 
 def padded_output_is_hfs(bridge: Any, hf: Any, ids: Tensor, mask: Tensor, kw: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """Where HF itself cannot ignore the padding, real tokens get HF's padded output."""
     ours, theirs = (output(model, ids, kw | {"attention_mask": mask}) for model in (bridge, hf))
     return comparable(bridge, real_logits(ours, mask, kw)), comparable(bridge, real_logits(theirs, mask, kw))
+
+
+def _hf_answers(specimen: Specimen, ids: Tensor, kw: dict[str, Any]) -> list[Tensor]:
+    """The real tokens' logits under each attention kernel that the bridge may use."""
+    models = dict.fromkeys([specimen.hf, specimen.eager_hf])
+    return [real_logits(output(model, ids, kw), kw["attention_mask"], kw) for model in models]
+
+
+def _hf_ignores_padding(specimen: Specimen, ids: Tensor, mask: Tensor) -> bool:
+    expected = torch.cat(unpadded_rows(specimen.hf, ids, mask, specimen.text_kw))
+    plain = specimen.text_kw | {"attention_mask": mask}
+    return any(
+        all(agree_easily(answer, expected) for answer in _hf_answers(specimen, ids, kw))
+        for kw in (plain, plain | positions_for(specimen.hf, mask))
+    )
 
 
 @claim()
@@ -42,25 +66,22 @@ def test_padding(specimen: Specimen, check: Check) -> None:
         check.skip("the model's input is not tokens")
     if specimen.case.length < 2:
         check.skip("one token leaves no room for padding")
-    hf, text_kw = specimen.hf, specimen.text_kw
-    ids, mask, positions = padded_batch(specimen)
+    case, reason = specimen.case, "HF itself cannot ignore the padding"
+    ids, mask = padded_batch(specimen)
+    excuse = hf_alone(lambda: _hf_ignores_padding(specimen, ids, mask), reason)
+    if check(padding_is_ignored, ids=ids, mask=mask, unless=excuse):
+        if case.loader == "boot" and specimen.mode == "raw":  # Only that loader has a tokenizer.
+            count = case.batch if specimen.has_decoder else 2
+            strings: dict[str, Any] = {"texts": (["fad", "bcehg"] * count)[:count], "side": case.padding}
+            batch = check.run(padded_strings, **strings)
+            excuse = hf_alone(lambda: _hf_ignores_padding(specimen, *batch), reason)
+            check(strings_ignore_padding, unless=excuse, **strings)
+    elif not check.verdict.failures:
+        kw = specimen.text_kw | positions_for(specimen.hf, mask)
 
-    plain = text_kw | {"attention_mask": mask}
+        def hf_has_one_answer() -> bool:
+            answers = _hf_answers(specimen, ids, kw | {"attention_mask": mask})
+            return agree_easily(answers[0], answers[-1])
 
-    def on_real_tokens(model: Any, kw: dict[str, Any]) -> Tensor:
-        return real_logits(output(model, ids, kw), mask, kw)
-
-    def hf_ignores_padding() -> bool:
-        expected = unpadded_logits(hf, ids, mask, text_kw)
-        return all(
-            any(agree_easily(on_real_tokens(model, kw), expected) for kw in (plain, plain | positions))
-            for model in {hf, specimen.eager_hf}
-        )
-
-    def hf_has_one_answer() -> bool:
-        return agree_easily(*(on_real_tokens(model, plain | positions) for model in (hf, specimen.eager_hf)))
-
-    excuse = hf_alone(hf_ignores_padding, "HF itself cannot ignore the padding")
-    if not check(padding_is_ignored, ids=ids, mask=mask, unless=excuse) and not check.verdict.failures:
         excuse = hf_alone(hf_has_one_answer, "HF's attention kernels disagree on a padded batch")
-        check(padded_output_is_hfs, ids=ids, mask=mask, kw=text_kw | positions, unless=excuse)
+        check(padded_output_is_hfs, ids=ids, mask=mask, kw=kw, unless=excuse)

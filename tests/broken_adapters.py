@@ -10,6 +10,7 @@ from transformer_lens.model_bridge.generalized_components import BlockBridge, Em
 
 Llama, Granite = shipped.LlamaArchitectureAdapter, shipped.GraniteArchitectureAdapter
 Cohere, Muse = shipped.CohereArchitectureAdapter, shipped.MuseGlimmerArchitectureAdapter
+MiniCPM = shipped.MiniCPMArchitectureAdapter
 
 
 def llama_with(sublayer):
@@ -62,6 +63,23 @@ class FoldsScaleIntoRawWeights(Cohere):
         hf_model.logit_scale = self.cfg.logit_scale = 1.0
 
 
+class MiniCPMScaleOnlyInTransform(MiniCPM):
+    def apply_output_logits_transform(self, logits):
+        return logits * self.cfg.d_model / self.cfg.dim_model_base
+
+
+class MiniCPMCrashes(MiniCPM):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self.component_mapping["block"].submodules.clear()
+
+
+class MiniCPMReadsCustomField(MiniCPM):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self.window = cfg.custom_window
+
+
 class CrashesOnGroupedHeads(Llama):
     def prepare_model(self, hf_model):
         {hf_model.config.num_attention_heads: "fine"}[hf_model.config.num_key_value_heads]
@@ -72,6 +90,17 @@ class CrashesWhenProcessingBiases(Llama):
         for key in [key for key in state_dict if key.endswith("mlp.out.bias")]:
             state_dict[key] = state_dict[key].reshape(7, -1)
         return state_dict
+
+
+class MistypedImport(Llama):
+    def prepare_model(self, hf_model):
+        if hf_model.config.mlp_bias:
+            import einopps  # noqa: F401
+
+
+class NeedsLibraryWhenBooting(Llama):
+    def prepare_loading(self, model_name, model_kwargs):
+        raise ImportError("loading needs the optional package fancy")
 
 
 class FixedEpsilon(Llama):
@@ -180,6 +209,13 @@ class NoRotationWhenDecoding:
         if cos.shape[1] == 1:
             kwargs["position_embeddings"] = (torch.ones_like(cos), torch.zeros_like(sin))
         return super().forward(*args, **kwargs)
+
+
+@llama_with("attn")
+class NoMaskWhenDecoding:
+    def forward(self, *args, **kwargs):
+        decoding = kwargs["position_embeddings"][0].shape[1] == 1
+        return super().forward(*args, **kwargs | ({"attention_mask": None} if decoding else {}))
 
 
 @llama_with("attn")

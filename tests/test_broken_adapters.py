@@ -8,6 +8,7 @@ import broken_adapters as broken
 import pytest
 
 from harness.claims import load_claims
+from harness.reports.wording import remarks
 from tools.run_scripts import outcomes
 
 LLAMA, GRANITE, COHERE = "LlamaForCausalLM", "GraniteForCausalLM", "CohereForCausalLM"
@@ -32,6 +33,7 @@ PLANTED = [
     ("residual_directions", COHERE, broken.FoldsScaleIntoRawWeights, "logit_scale"),
     ("builds", LLAMA, broken.CrashesOnGroupedHeads, "num_key_value_heads"),
     ("builds", LLAMA, broken.CrashesWhenProcessingBiases, "mlp_bias"),
+    ("builds", LLAMA, broken.MistypedImport, "mlp_bias"),
     ("hf_parity", LLAMA, broken.FixedEpsilon, "rms_norm_eps"),
     ("hf_parity", LLAMA, broken.ForcesActivationWhenBooting, "hidden_act loader"),
     ("hf_parity", LLAMA, broken.ReturnsNan, ""),
@@ -49,6 +51,7 @@ PLANTED = [
     ("hook_neutrality", LLAMA, broken.OtherPathUnderBackwardHooks, ""),
     ("kv_cache", LLAMA, broken.ForgetsCache, ""),
     ("kv_cache", LLAMA, broken.NoRotationWhenDecoding, ""),
+    ("kv_cache", LLAMA, broken.NoMaskWhenDecoding, "padding"),
     ("padding", LLAMA, broken.AttendsToPadding, "padding"),
     ("padding", LLAMA, broken.FirstRowsMaskForAll, ""),
     ("gradients", LLAMA, broken.DetachedMlp, ""),
@@ -119,6 +122,15 @@ def test_a_refusal_is_not_a_pass(tmp_path):
     report = check_architecture(LLAMA, adapter=broken.RefusesEverything, profile="smoke", out=tmp_path)
     assert {result.status for result in report.results} == {"not_applicable"}
     assert report.exit_status() == 2
+
+
+def test_a_library_that_only_some_cases_need_is_named_in_the_summary(tmp_path):
+    from harness.api import check_architecture
+
+    options = {"adapter": broken.NeedsLibraryWhenBooting, "properties": ["hf_parity"], "profile": "smoke"}
+    report = check_architecture(LLAMA, **options, out=tmp_path)
+    assert [result.status for result in report.results] == ["passed"]
+    assert f"{LLAMA}: partly unavailable: loading needs the optional package fancy" in remarks(report)
 
 
 def test_a_crash_fails_the_run_even_if_builds_was_not_selected(check):

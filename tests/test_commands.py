@@ -197,7 +197,7 @@ def test_the_wheel_claims_one_name_and_works_from_another_folder(run, tmp_path):
     assert {path.name for path in (tmp_path / "site").iterdir()} == {
         "bin",
         "harness",
-        "lenscheck-0.1.0.dist-info",
+        "lenscheck-0.2.0.dist-info",
     }
     command = [
         Path("site/bin/lenscheck"),

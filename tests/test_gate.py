@@ -136,6 +136,13 @@ def test_old_failures_pass_but_a_second_fault_or_lost_coverage_does_not(lenschec
     assert done.result("InternLM2ForCausalLM", "hf_parity")["status"] == "unavailable"
 
 
+def test_an_adapter_that_can_no_longer_be_built_alone_is_lost_coverage(lenscheck, checkout):
+    checkout.edit(f"{ADAPTERS}/internlm2.py", "super().__init__(cfg)", "super().__init__(cfg); cfg.mistyped")
+    done = lenscheck("gate", *QUICK, cwd=checkout.folder)
+    assert done.status == 1
+    assert [f["symptom"] for f in done.result("InternLM2ForCausalLM", "logit_scale")["findings"]] == ["lost coverage"]
+
+
 def test_a_refusal_that_replaces_a_wrong_answer_is_a_fix(lenscheck, checkout):
     refusal = """
 def _refuse(self, hf_model):

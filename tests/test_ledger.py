@@ -9,6 +9,7 @@ from harness.errors import UsageError
 from harness.ledger import PACKAGED, read_ledger
 from harness.options import Options
 from harness.session import Session
+from tools.audit_ledger import gather
 from tools.run_scripts import outcomes
 
 FACTS = {"heads": 4, "kv": 2, "bias": True, "cap": None, "flags": ["a or b"], "text_config.width": 8}
@@ -76,6 +77,14 @@ def test_an_entry_covers_its_bug_hides_no_other_and_is_reported_once_stale(check
     assert {frozenset(f.config) for f in second.findings if f.is_new()} == {frozenset({"intermediate_size"})}
     mended = check_architecture("llama", properties=[name], known=str(ledger), profile="smoke", out=tmp_path)
     assert (mended.coverage[0].stale_entries, mended.exit_status()) == ([finding.name()], 0)
+
+
+def test_the_audit_notices_an_entry_that_lacks_a_condition():
+    (entry,) = [entry for entry in read_ledger(PACKAGED).finding if entry.id == "neox-no-bias"]
+    *_, outcome = Session(Options(profile="smoke")).check("GPTNeoXForCausalLM", ["builds"])
+    exact, wide = (gather(entry.model_copy(update={"when": when}), [outcome]) for when in (entry.when, []))
+    assert (bool(exact.failing), exact.passing) == (True, [])
+    assert {case.config["attention_bias"] for case in wide.passing} == {True}
 
 
 def test_every_packaged_entry_reproduces_without_the_harness(tmp_path):

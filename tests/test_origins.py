@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 import transformers
-from broken_adapters import Llama, SameWrongFactor
-from transformer_lens.model_bridge.supported_architectures.minicpm import MiniCPMArchitectureAdapter
+from broken_adapters import Llama, MiniCPMCrashes, MiniCPMReadsCustomField, MiniCPMScaleOnlyInTransform, SameWrongFactor
 
 from harness.errors import UsageError
 from harness.options import Options
@@ -21,11 +20,6 @@ CUSTOM_CODE = str(Path(__file__).parent / "data" / "custom_code")
 class Toy(Llama):
     def output_logits_scale(self):
         return self.cfg.output_multiplier
-
-
-class MiniCPMScaleOnlyInTransform(MiniCPMArchitectureAdapter):
-    def apply_output_logits_transform(self, logits):
-        return logits * self.cfg.d_model / self.cfg.dim_model_base
 
 
 def test_custom_code_builds_real_models_through_both_loaders(check):
@@ -52,6 +46,17 @@ def test_custom_code_runs_only_when_asked(tmp_path):
 def test_without_its_code_an_adapter_is_still_checked_alone(check):
     result = check("MiniCPMForCausalLM", "logit_scale", adapter=MiniCPMScaleOnlyInTransform)["logit_scale"]
     assert (result.status, result.examples) == ("failed", 0)
+
+
+def test_an_adapter_that_crashes_alone_fails_but_one_that_wants_its_own_config_does_not(check):
+    crashed, wanting = (
+        check("MiniCPMForCausalLM", "logit_scale", adapter=adapter)["logit_scale"]
+        for adapter in (MiniCPMCrashes, MiniCPMReadsCustomField)
+    )
+    assert crashed.status == "failed"
+    assert outcomes([Path(crashed.findings[0].reproducer)]) == ["KeyError"]
+    assert wanting.status == "unavailable"
+    assert "needs a real config" in wanting.reason
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The real Granite bug, in the release that has it."""
+"""Real bugs, in the releases that have them."""
 
 import ast
 from pathlib import Path
@@ -41,6 +41,15 @@ def test_the_scale_bug_is_found_in_4_3_0_and_only_where_it_is(lenscheck):
         if isinstance(node, ast.Import | ast.ImportFrom):
             module = getattr(node, "module", node.names[0].name)
             assert module.partition(".")[0] in ("torch", "transformers", "transformer_lens")
+
+
+def test_unmasked_padding_of_strings_is_found_in_4_2_0(lenscheck):
+    options = ["--arch", "BertForMaskedLM", "--property", "padding", "--profile", "smoke", "--no-known"]
+    result = lenscheck("run", *options, source=release("4.2.0")).result("BertForMaskedLM", "padding")
+    (finding,) = [f for f in result["findings"] if f["property"] == "padding"]
+    assert finding["symptom"] == "strings_ignore_padding: wrong values"
+    script = [Path(finding["reproducer"])]
+    assert outcomes(script, release("4.2.0")) + outcomes(script, release("4.3.0")) == ["AssertionError", "passed"]
 
 
 def test_the_gate_calls_it_fixed_going_forward_and_new_going_back(lenscheck):

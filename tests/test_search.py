@@ -7,7 +7,7 @@ from harness.case import Case
 from harness.claims import load_claims
 from harness.options import Options
 from harness.results import Failure, Verdict
-from harness.search import Driver, confirm
+from harness.search import Driver, Search, confirm
 from harness.session import Session
 from harness.space.plan import covering_rows, plan
 
@@ -77,6 +77,20 @@ def test_only_failures_that_survive_float64_and_a_nudge_count(error, fails_when,
     failure = Failure(property="p", symptom="s", error=error)
     driver = Driver(lambda case, _: {"p": Verdict(compared=True, failures=[failure] * fails_when(case))})
     assert driver.run({"p": confirm(Case(architecture="A", config={}), failure)}) == {"p": confirmed}
+
+
+@pytest.mark.parametrize("trigger", [{"mlp_bias"}, {"padding", "vocab_size"}, {"attention_bias", "edit", "mlp_bias"}])
+def test_shrinking_finds_the_whole_trigger_and_nothing_else(session, trigger):
+    space = session.origin("LlamaForCausalLM").space(0)
+    simplest = space.case({}).facts()
+
+    def evaluator(case, _):
+        fails = all(case.facts()[name] != simplest[name] for name in trigger)
+        return {"p": Verdict(compared=True, failures=[Failure(property="p", symptom="s")] * fails)}
+
+    search = Search("p", space)
+    Driver(evaluator).run({"p": search.explore(dict.fromkeys(space.knobs, 1), 0)})
+    assert [set(found.trigger) for found in search.found] == [trigger]
 
 
 @pytest.mark.parametrize("loader", ["module", "boot"])

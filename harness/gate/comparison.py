@@ -82,7 +82,7 @@ def _lost_coverage(old: Result, new: Result, remedies: set[str]) -> Finding | No
         elif after.failures or remedies & set(after.refusals):
             reason = None
         elif not after.compared:
-            reason = after.unavailable or after.skipped
+            reason = after.unavailable or after.rejected or after.skipped
         else:
             reason = after.refusals[-1] if len(after.refusals) > len(before.refusals) else None
         if reason:

@@ -98,7 +98,8 @@ def remarks(report: Report) -> list[str]:
             lines.append(f"{key}: no rule draws {', '.join(coverage.undrawn_fields)}")
         if coverage.rejected and coverage.rejected >= 0.05 * coverage.drawn:
             lines.append(f"{key}: HF rejected {coverage.rejected} of {coverage.drawn} configs ({coverage.rejection})")
-    return lines
+    partly = {(r.architecture, r.reason) for r in report.results if (r.reason or "").startswith("partly unavailable")}
+    return lines + [f"{key}: {reason}" for key, reason in sorted(partly)]
 
 
 def verdict(report: Report) -> str:
