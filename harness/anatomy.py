@@ -140,7 +140,7 @@ def _edit_in_hf(
         return tree
 
     def after(_: Any, __: Any, result: Any) -> Any:
-        if calls[-1]:
+        if any(calls):  # The hook is on the input, even if a later call has one of another size.
             return result
         tree, hit = edited(result, kind == "hook_out")
         return tree if hit else tree_map_only(Tensor, lambda t: edit(t) if t.is_floating_point() else t, result)

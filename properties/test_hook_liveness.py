@@ -44,8 +44,12 @@ def edit_reaches_output(
 
 
 def _gently_edited(value: Tensor) -> Tensor:
-    """Too small to flip a top-k choice: whether an edit to such a score matters is luck, in HF as in TL."""
     return value + (edited(value) - value) / 100 if value.is_floating_point() else edited(value)
+
+
+def _hf_heeds(specimen: Specimen, name: str, value: Tensor | None) -> bool:
+    """Whether one edit flips a top-k choice is luck, in HF as in TL. So a small and a large one must both matter."""
+    return all(hf_responds(specimen, name, value, edit) for edit in (_gently_edited, edited))
 
 
 @claim()
@@ -61,9 +65,7 @@ def test_hook_liveness(specimen: Specimen, check: Check) -> None:
         for name in names:
             if ("liveness", kind) in specimen.settled or ("liveness", name) in specimen.settled:
                 continue
-            excuse = hf_alone(
-                partial(hf_responds, specimen, name, doubtful[name], _gently_edited), "HF ignores the value"
-            )
+            excuse = hf_alone(partial(_hf_heeds, specimen, name, doubtful[name]), "HF ignores the value")
             failures = len(check.verdict.failures)
             if not check(edit_reaches_output, name=name, in_place=in_place, where=name, unless=excuse):
                 specimen.settled.add(("liveness", kind if len(check.verdict.failures) > failures else name))
