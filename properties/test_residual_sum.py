@@ -20,9 +20,9 @@ def embeddings_sum_to_stream(cache: Any) -> Compared:
 
 def rows_sum_to_block_update(cache: Any, layer: int, end: str) -> Compared:
     """A block's rows of decompose_resid lead from resid_pre to resid_mid and resid_post."""
-    start = cache.decompose_resid(layer=layer, incl_embeds=False)
+    earlier = len(cache.decompose_resid(layer=layer, incl_embeds=False)) if layer else 0  # No rows need not stack.
     at_mid = end == "resid_mid"
-    rows = cache.decompose_resid(layer=layer + (not at_mid), mlp_input=at_mid, incl_embeds=False)[len(start) :]
+    rows = cache.decompose_resid(layer=layer + (not at_mid), mlp_input=at_mid, incl_embeds=False)[earlier:]
     return cache["resid_pre", layer] + rows.sum(0), cache[end, layer], rows.abs().sum(0)
 
 

@@ -43,6 +43,12 @@ def test_the_scale_bug_is_found_in_4_3_0_and_only_where_it_is(lenscheck):
             assert module.partition(".")[0] in ("torch", "transformers", "transformer_lens")
 
 
+def test_llama_in_4_3_0_fails_only_the_two_properties_whose_bugs_it_has(lenscheck):
+    done = lenscheck("run", "--arch", "llama", "--profile", "smoke", "--no-known", source=release("4.3.0"))
+    at_fault = {f["property"] for result in done.report["results"] for f in result["findings"]}
+    assert at_fault == {"compat_invariance", "hook_liveness"}  # A square W_U, and hooks that drop edits.
+
+
 def test_unmasked_padding_of_strings_is_found_in_4_2_0(lenscheck):
     options = ["--arch", "BertForMaskedLM", "--property", "padding", "--profile", "smoke", "--no-known"]
     result = lenscheck("run", *options, source=release("4.2.0")).result("BertForMaskedLM", "padding")
