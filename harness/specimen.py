@@ -119,6 +119,11 @@ class Specimen:
         """An adapter may switch attention to eager, so where HF's kernels disagree there is no one oracle."""
         return self.hf if self.case.attention == "eager" else self._fresh(self.case.plainly_loaded())
 
+    @property
+    def kernels(self) -> list[Any]:
+        """HF's model under each attention kernel that the bridge may use."""
+        return list(dict.fromkeys([self.hf, self.eager_hf]))
+
     def hf_contradicts_itself(self) -> bool:
         """Whether HF's model changes with the attention kernel, or in a save and load."""
         try:

@@ -53,18 +53,17 @@ def continuation_is_full_pass(bridge: Any, hf: Any, first: Tensor, rest: dict[st
     return comparable(bridge, in_two_steps(bridge, hf.config, first, rest)), comparable(bridge, output(hf, first, rest))
 
 
-def _hf_decodes_exactly(hf: Any, ids: Tensor, mask: Tensor) -> bool:
-    options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
-    result = hf.generate(ids, attention_mask=mask, max_new_tokens=3, use_cache=True, **options)
-    return agree_easily(torch.stack(result.logits, 1), unpadded_steps(hf, result.sequences, mask))
+def _hf_decodes_exactly(specimen: Specimen, ids: Tensor, mask: Tensor) -> bool:
+    """HF's kernels can agree on the prompt and part after it."""
+    options = {"do_sample": False, "eos_token_id": None, "use_cache": True}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    results = (hf.generate(ids, attention_mask=mask, max_new_tokens=3, **options) for hf in specimen.kernels)
+    return all(agree_easily(torch.stack(r.logits, 1), unpadded_steps(specimen.hf, r.sequences, mask)) for r in results)
 
 
 def _check_generation(specimen: Specimen, check: Check) -> None:
     def excuse(ids: Tensor, mask: Tensor) -> Excuse:
-        def exact() -> bool:
-            return all(_hf_decodes_exactly(model, ids, mask) for model in {specimen.hf, specimen.eager_hf})
-
-        return hf_alone(exact, _HF_DIFFERS)
+        return hf_alone(lambda: _hf_decodes_exactly(specimen, ids, mask), _HF_DIFFERS)
 
     ids, mask = padded_batch(specimen)
     padded = specimen.case.padding == "left" and not mask.all() and specimen.mode == "raw"

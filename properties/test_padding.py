@@ -44,9 +44,7 @@ def padded_output_is_hfs(bridge: Any, hf: Any, ids: Tensor, mask: Tensor, kw: di
 
 
 def _hf_answers(specimen: Specimen, ids: Tensor, kw: dict[str, Any]) -> list[Tensor]:
-    """The real tokens' logits under each attention kernel that the bridge may use."""
-    models = dict.fromkeys([specimen.hf, specimen.eager_hf])
-    return [real_logits(output(model, ids, kw), kw["attention_mask"], kw) for model in models]
+    return [real_logits(output(hf, ids, kw), kw["attention_mask"], kw) for hf in specimen.kernels]
 
 
 def _hf_ignores_padding(specimen: Specimen, ids: Tensor, mask: Tensor) -> bool:

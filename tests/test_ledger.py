@@ -1,9 +1,13 @@
+import inspect
 import json
+from typing import get_args
 
 import broken_adapters as broken
 import pytest
+from transformer_lens.model_bridge import TransformerBridge
 
 from harness import conditions
+from harness.case import Case, ProcessingFlag
 from harness.cli import main
 from harness.errors import UsageError
 from harness.ledger import PACKAGED, read_ledger
@@ -39,6 +43,13 @@ def test_conditions(clause, expected):
 def test_a_condition_is_data_and_never_code(clause):
     with pytest.raises(ValueError, match=r"NAME OPERATOR VALUE|neither"):
         conditions.validate(clause)
+
+
+def test_a_processing_flag_that_a_case_leaves_alone_has_tls_default():
+    defaults = inspect.signature(TransformerBridge.enable_compatibility_mode).parameters
+    facts = Case(architecture="A", config={}, processing={"fold_ln": False}).facts()
+    expected = {flag: defaults[flag].default for flag in get_args(ProcessingFlag)} | {"fold_ln": False}
+    assert {flag: facts[f"processing.{flag}"] for flag in expected} == expected
 
 
 def test_a_ledger_with_a_bom_and_crlf_reads_the_same(tmp_path):

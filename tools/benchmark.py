@@ -1,6 +1,7 @@
 """Every speed target, each as a ratio of two things measured in this run.  python -m tools.benchmark"""
 
 import argparse
+import contextlib
 import gc
 import itertools
 import json
@@ -12,9 +13,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import transformer_lens
 
@@ -36,6 +40,7 @@ Measure = tuple[str, str, str, float, str]  # What, ours, theirs, ratio, target.
 class Bench:
     def __init__(self, keys: list[str], seed: int, folder: Path) -> None:
         self.keys, self.seed, self.folder = keys, seed, folder
+        self.selection = [f"--arch={key}" for key in keys]
         self.session = Session(Options(no_known=True))
 
     def timed(self, *arguments: str, **variables: str) -> float:
@@ -51,8 +56,7 @@ class Bench:
             raise RuntimeError(done.stdout + done.stderr)
         return time.perf_counter() - started
 
-    def run(self, front: list[str], keys: list[str], names: list[str], workers: int) -> tuple[Report, float]:
-        options = [*(f"--arch={key}" for key in keys), *(f"--property={name}" for name in names)]
+    def run(self, front: list[str], options: list[str], workers: int) -> tuple[Report, float]:
         seconds = self.timed(*front, *options, f"--seed={self.seed}", "--json=report.json", "-n", str(workers))
         return Report.model_validate_json((self.folder / "report.json").read_text()), seconds
 
@@ -70,7 +74,7 @@ class Bench:
         self.timed("-m", "pytest", suite, "-p", "no:cacheprovider", LENSCHECK_BENCHMARK=json.dumps(job))
         checks, seconds = np.loadtxt(log).sum(0)
         for front_name, front in (("CLI", CLI), ("pytest", PYTEST)):
-            report, _ = self.run(front, self.keys, names, workers=0)
+            report, _ = self.run(front, self.selection + [f"--property={name}" for name in names], workers=0)
             rate = sum(r.examples for r in report.results) / sum(c.seconds for c in report.coverage)
             plain = checks / seconds
             yield (
@@ -127,11 +131,24 @@ class Bench:
         ours, theirs = statistics.mean(designed), statistics.mean(drawn)
         yield "Models to cover all pairs", f"{ours:.0f}", f"{theirs:.0f}", ours / theirs, "≤ 0.5"
 
-    def workers(self, keys: list[str]) -> Iterator[Measure]:
+    def workers(self, shard: str) -> Iterator[Measure]:
         for front_name, front in (("CLI", CLI), ("pytest", PYTEST)):
-            one, two = (self.run(front, keys, [], workers)[1] for workers in (1, 2))
-            label = f"Two workers against one, {len(keys) if keys else 'all'} architectures, {front_name}"
+            one, two = (self.run(front, [f"--shard={shard}"], workers)[1] for workers in (1, 2))
+            label = f"Two workers against one, shard {shard}, {front_name}"
             yield label, f"{two:.0f} s", f"{one:.0f} s", one / two, "≥ 1.8"
+
+    def scaling(self) -> Iterator[Measure]:
+        """`deep` runs more than ten times the cases of `smoke`."""
+        paces, peaks = [], []
+        for profile in ("deep", "smoke"):
+            with ThreadPoolExecutor() as thread:
+                running = thread.submit(self.run, CLI, [self.selection[0], f"--profile={profile}"], workers=1)
+                peaks.append(_peak_memory(running) / 1e6)
+            (coverage,) = running.result()[0].coverage
+            paces.append(coverage.seconds / coverage.drawn)
+        (slow, quick), (large, small) = paces, peaks
+        yield "Time for a case, `deep` against `smoke`", f"{slow:.2f} s", f"{quick:.2f} s", slow / quick, "≤ 1"
+        yield "A worker's peak memory, the same", f"{large:.0f} MB", f"{small:.0f} MB", large / small, "≤ 1"
 
     def latency(self) -> Iterator[Measure]:
         statement = "import transformer_lens.model_bridge, transformer_lens.factories.architecture_adapter_factory"
@@ -164,12 +181,22 @@ class Bench:
         )
 
 
+def _peak_memory(running: Future[Any]) -> int:
+    """The most bytes that any one process below this one held."""
+    peak = 0
+    while wait([running], timeout=0.2).not_done:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            peak = max([peak, *(child.memory_info().rss for child in psutil.Process().children(recursive=True))])
+    return peak
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", action="append", help="registry keys of text decoders (default: a sample of four)")
     parser.add_argument("--seed", type=int, default=101)
     parser.add_argument("--full", action="store_true", help="compare worker counts on every architecture (two hours)")
-    parser.add_argument("--only", action="append", choices=["three", "all", "floor", "covering", "workers", "latency"])
+    parts = ["three", "all", "floor", "covering", "workers", "scaling", "latency"]
+    parser.add_argument("--only", action="append", choices=parts)
     arguments = parser.parse_args()
     out = sys.stdout
     quieten()
@@ -182,7 +209,8 @@ def main() -> None:
             "all": bench.throughput("all properties", bench.session.properties, 5, "≥ 5"),
             "floor": bench.floor(),
             "covering": bench.covering(),
-            "workers": bench.workers([] if arguments.full else bench.keys),
+            "workers": bench.workers("1/1" if arguments.full else "8/12"),
+            "scaling": bench.scaling(),
             "latency": bench.latency(),
         }
         print("| Measure | lenscheck | Against | Ratio | Target |\n|---|---|---|---|---|", file=out)
