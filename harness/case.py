@@ -1,6 +1,6 @@
 """A case: all that is needed to build one model and run it again. Plain data, free of torch."""
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -15,10 +15,6 @@ ProcessingFlag = Literal[
     "fold_value_biases",
     "refactor_factored_attn_matrices",
 ]
-_PROCESSING_DEFAULTS = {
-    f"processing.{flag}": flag not in ("no_processing", "refactor_factored_attn_matrices")
-    for flag in get_args(ProcessingFlag)
-}
 
 
 class Frozen(BaseModel):
@@ -74,7 +70,7 @@ class Case(Frozen):
 
     def facts(self) -> dict[str, Any]:
         """What a ledger condition can name."""
-        return flatten(self.config) | _PROCESSING_DEFAULTS | self.settings() | {"architecture": self.architecture}
+        return flatten(self.config) | self.settings() | {"architecture": self.architecture}
 
 
 def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:

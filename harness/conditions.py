@@ -17,11 +17,12 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "<": operator.lt,
     ">": operator.gt,
     "has": operator.contains,
+    "lacks": lambda items, item: item not in items,
     "in": lambda item, items: item in items,
 }
 _NAME = r"[A-Za-z_][\w.]*"
 _PRODUCT = rf"{_NAME}(?:\s*\*\s*(?:{_NAME}|\d+))*"
-_COMPARISON = re.compile(rf"\s*({_PRODUCT})\s*(==|!=|<=|>=|<|>|(?<=\s)(?:has|in)\s)\s*(.+?)\s*")
+_COMPARISON = re.compile(rf"\s*({_PRODUCT})\s*(==|!=|<=|>=|<|>|(?<=\s)(?:has|lacks|in)\s)\s*(.+?)\s*")
 _OUTSIDE_QUOTES = r'(?=(?:[^"]*"[^"]*")*[^"]*$)'
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 

@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import tomllib
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ class Entry(Frozen):
     architectures: list[str] = Field(min_length=1)  # Globs, as are the symptoms and places.
     properties: list[str] = Field(min_length=1)
     when: list[str] = []  # All must hold.
+    unless: list[str] = []  # None may hold.
     symptoms: list[str] = Field(min_length=1)
     where: list[str] = ["*"]
     cause: str
@@ -33,7 +35,7 @@ class Entry(Frozen):
     def _from_json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value  # TOML cannot spell null.
 
-    @field_validator("when")
+    @field_validator("when", "unless")
     @classmethod
     def _parses(cls, clauses: list[str]) -> list[str]:
         for clause in clauses:
@@ -44,7 +46,8 @@ class Entry(Frozen):
         if not _matches(case.architecture, self.architectures):
             return False
         facts = case.facts() | {"mode": mode}
-        return all(conditions.holds(clause, facts) for clause in self.when)
+        holds = partial(conditions.holds, facts=facts)
+        return all(map(holds, self.when)) and not any(map(holds, self.unless))
 
     def covers(self, case: Case, failure: Failure) -> bool:
         return (

@@ -1,13 +1,9 @@
-import inspect
 import json
-from typing import get_args
 
 import broken_adapters as broken
 import pytest
-from transformer_lens.model_bridge import TransformerBridge
 
 from harness import conditions
-from harness.case import Case, ProcessingFlag
 from harness.cli import main
 from harness.errors import UsageError
 from harness.ledger import PACKAGED, read_ledger
@@ -33,6 +29,9 @@ FACTS = {"heads": 4, "kv": 2, "bias": True, "cap": None, "flags": ["a or b"], "t
         ("kv == 1 and heads == 4 or kv in [2, 3] and bias == false", False),
         ("kv == 1 and heads == 4 or kv in [2, 3] and bias == true", True),
         ('flags has "a or b"', True),
+        ('flags lacks "a or b"', False),
+        ('flags lacks "a"', True),
+        ('typo lacks "a"', False),
     ],
 )
 def test_conditions(clause, expected):
@@ -43,13 +42,6 @@ def test_conditions(clause, expected):
 def test_a_condition_is_data_and_never_code(clause):
     with pytest.raises(ValueError, match=r"NAME OPERATOR VALUE|neither"):
         conditions.validate(clause)
-
-
-def test_a_processing_flag_that_a_case_leaves_alone_has_tls_default():
-    defaults = inspect.signature(TransformerBridge.enable_compatibility_mode).parameters
-    facts = Case(architecture="A", config={}, processing={"fold_ln": False}).facts()
-    expected = {flag: defaults[flag].default for flag in get_args(ProcessingFlag)} | {"fold_ln": False}
-    assert {flag: facts[f"processing.{flag}"] for flag in expected} == expected
 
 
 def test_a_ledger_with_a_bom_and_crlf_reads_the_same(tmp_path):
@@ -93,7 +85,10 @@ def test_an_entry_covers_its_bug_hides_no_other_and_is_reported_once_stale(check
 def test_the_audit_notices_an_entry_that_lacks_a_condition():
     (entry,) = [entry for entry in read_ledger(PACKAGED).finding if entry.id == "neox-no-bias"]
     *_, outcome = Session(Options(profile="smoke")).check("GPTNeoXForCausalLM", ["builds"])
-    exact, wide = (gather(entry.model_copy(update={"when": when}), [outcome]) for when in (entry.when, []))
+    wide, exact = (
+        gather(entry.model_copy(update={"when": [], "unless": unless}), [outcome])
+        for unless in ([], ["attention_bias == true"])
+    )
     assert (bool(exact.failing), exact.passing) == (True, [])
     assert {case.config["attention_bias"] for case in wide.passing} == {True}
 

@@ -66,9 +66,10 @@ def _entry_section(entry: Entry, failure: Failure) -> str:
     facts = {
         "architectures": ", ".join(entry.architectures),
         "when": " and ".join(f"({clause})" if " or " in clause else clause for clause in entry.when) or "always",
+        "unless": "; ".join(entry.unless),
         "cause": entry.cause,
     } | wording.facts(finding, [])
-    lines = "\n".join(f"- **{label}:** {markdown.text(value)}" for label, value in facts.items())
+    lines = "\n".join(f"- **{label}:** {markdown.text(value)}" for label, value in facts.items() if value)
     script = markdown.folded(f"Script for {entry.pinned.architecture}", markdown.code_block(failure.script))
     return f"### {markdown.text(entry.title)}\n\nLedger id `{entry.id}`.\n\n{lines}\n\n{script}\n"
 
