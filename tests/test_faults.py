@@ -68,7 +68,11 @@ def test_an_interrupt_keeps_the_findings_and_leaves_no_process(tmp_path, command
         "--json=report.json",
     ]
     process = psutil.Popen(
-        [sys.executable, "-m", *command, *options], cwd=tmp_path, env=environment(), stdout=subprocess.DEVNULL
+        [sys.executable, "-m", *command, *options],
+        cwd=tmp_path,
+        env=environment(),
+        stdout=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background job ignores it.
     )
     deadline = time.monotonic() + 180
     while not list(tmp_path.glob(".lenscheck/findings/*.json")):

@@ -13,7 +13,12 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
     "deepseek_v2 deepseek_v3 youtu glm4_moe_lite minicpm3": {"q_lora_rank": size(20, None, lambda c: c.hidden)},
     "glm4_moe_lite": {"partial_rotary_factor": choice(1.0)},  # HF's attention rotates the whole RoPE part.
-    "deepseek_v2": {"topk_method": draw("greedy", "group_limited_greedy")},
+    "deepseek_v2": {
+        "topk_method": draw("greedy", "group_limited_greedy"),
+        # HF views the RoPE part, which follows each of these, as complex numbers. That needs an even offset.
+        "kv_lora_rank": size(10, lambda c: c.hidden + c.hidden % 2),
+        "qk_nope_head_dim": size(8, 6),
+    },
     "minicpm3": {"dim_model_base": draw(lambda c: c.hidden, 12, 120)},
     "glm_moe_dsa": {
         "layer_types": hold("HF has one layer type"),
