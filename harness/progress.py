@@ -29,7 +29,7 @@ class Ticker:
     def found(self, findings: list[Finding]) -> None:
         for finding in findings:
             if finding.is_new():
-                self._console.print(printable(f"found: {wording.title(finding)} ({finding.symptom})"))
+                self._console.print(printable(f"found: {wording.in_a_line(finding)}"))
 
     def finished(self, outcome: Outcome, label: str = "") -> None:
         self._done += 1

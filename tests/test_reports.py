@@ -14,6 +14,7 @@ from harness.api import assert_consistent, check_architecture
 from harness.commands.export import regression_test
 from harness.files import read_model
 from harness.ledger import read_ledger
+from harness.progress import Ticker
 from harness.registry import registry
 from harness.reports import junit, markdown, terminal
 from harness.reports.html import render as render_html
@@ -62,6 +63,15 @@ def test_hostile_text_stays_text(hostile):
 def test_assert_consistent_raises_with_the_summary(sample_report):
     with pytest.raises(AssertionError, match="logits_scaling="):
         assert_consistent(sample_report)
+
+
+def test_live_lines_tell_apart_findings_that_differ_only_in_place(sample_report, capsys):
+    finding = next(finding for finding, _ in sample_report.findings() if finding.is_new())
+    with Ticker(1) as ticker:
+        ticker.found([finding.model_copy(update={"where": f"blocks.0.{hook}"}) for hook in ("hook_q", "hook_k")])
+    first, second = capsys.readouterr().err.splitlines()
+    assert first.endswith(" at blocks.0.hook_q)")
+    assert second.endswith(" at blocks.0.hook_k)")
 
 
 def widened(report):

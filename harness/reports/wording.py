@@ -26,6 +26,10 @@ def title(finding: Finding) -> str:
     return f"{finding.architecture} {finding.property}: {trigger(finding)}"
 
 
+def in_a_line(finding: Finding) -> str:
+    return f"{title(finding)} ({finding.symptom}{f' at {finding.where}' if finding.where else ''})"
+
+
 def facts(finding: Finding, blocked: list[str]) -> dict[str, str]:
     """Label -> text, for the labels that apply."""
     mode = "compatibility mode" if finding.mode == "compat" else "raw bridge"
@@ -77,11 +81,7 @@ def selection(gate: Gate) -> list[str]:
 
 
 def changed(report: Report, change: str) -> list[str]:
-    return [
-        f"{title(f)} ({f.symptom}{f' at {f.where}' if f.where else ''})"
-        for f, _ in report.findings()
-        if f.change == change
-    ]
+    return [in_a_line(finding) for finding, _ in report.findings() if finding.change == change]
 
 
 def errors(report: Report) -> list[str]:
