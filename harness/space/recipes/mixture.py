@@ -16,7 +16,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "deepseek_v2": {
         "topk_method": draw("greedy", "group_limited_greedy"),
         # HF views the RoPE part, which follows each of these, as complex numbers. That needs an even offset.
-        "kv_lora_rank": size(10, lambda c: c.hidden + c.hidden % 2),
+        "kv_lora_rank": size(10, lambda c: c.hidden),
         "qk_nope_head_dim": size(8, 6),
     },
     "minicpm3": {"dim_model_base": draw(lambda c: c.hidden, 12, 120)},
