@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 from hypothesis.strategies import SearchStrategy
 
-from harness.case import Case
-from harness.checks import Check
-from harness.claims import Claim, claim
-from harness.options import PROFILES, Options
-from harness.recorder import Recorder
+from harness.checking.checks import Check
+from harness.checking.claims import Claim, claim
+from harness.core.case import Case
+from harness.core.options import PROFILES, Options
+from harness.core.results import Report
+from harness.engine.recorder import Recorder
+from harness.engine.session import Session
+from harness.models.specimen import Specimen
 from harness.reports import terminal
-from harness.results import Report
-from harness.session import Session
 from harness.space.plan import rows
 from harness.space.recipes import add_recipe
 from harness.space.rules import choice, draw, follow, hold, layers, size
-from harness.specimen import Specimen
 
 __all__ = [
     "Check",

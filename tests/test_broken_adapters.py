@@ -7,7 +7,7 @@ from pathlib import Path
 import broken_adapters as broken
 import pytest
 
-from harness.claims import load_claims
+from harness.checking.claims import load_claims
 from harness.reports.wording import remarks
 from tools.run_scripts import outcomes
 

@@ -12,9 +12,9 @@ import pytest
 
 from conftest import BROKEN, ROOT, environment
 from harness.cli import main
-from harness.errors import UsageError
-from harness.options import Options
-from harness.session import Session
+from harness.core.errors import UsageError
+from harness.core.options import Options
+from harness.engine.session import Session
 
 SOME = ["--arch=gpt2", "--arch=granite", "--arch=mamba", "--property=hf_parity", "--property=dla_sum"]
 SMALL_RUN = [*SOME, "--profile=smoke", "--seed=4", "--no-known"]

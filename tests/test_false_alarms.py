@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from harness.case import Case
-from harness.options import Options
-from harness.session import Session
+from harness.core.case import Case
+from harness.core.options import Options
+from harness.engine.session import Session
 
 CASES = sorted(Path(__file__).with_name("data").glob("sound_cases/*.json"))
 

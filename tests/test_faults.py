@@ -12,13 +12,13 @@ import pytest
 
 from conftest import BROKEN, ROOT, environment
 from harness.cli import main
-from harness.errors import UsageError
-from harness.files import write_text
-from harness.ledger import PACKAGED, read_ledger
-from harness.options import Options
-from harness.recorder import Recorder
-from harness.results import Coverage, Outcome
-from harness.session import Session
+from harness.core.errors import UsageError
+from harness.core.files import write_text
+from harness.core.options import Options
+from harness.core.results import ArchitectureReport, Coverage
+from harness.engine.recorder import Recorder
+from harness.engine.session import Session
+from harness.findings.ledger import PACKAGED, read_ledger
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_an_unwritable_folder_is_a_clear_error_and_loses_no_finding(tmp_path, ca
     assert "cannot write" in capsys.readouterr().err
     recorder = Recorder(Options(out=str(tmp_path / "file")))
     results = sample_report.model_copy(deep=True).results
-    recorder.add(Outcome(results=results, coverage=Coverage(architecture="GraniteForCausalLM")))
+    recorder.add(ArchitectureReport(results=results, coverage=Coverage(architecture="GraniteForCausalLM")))
     report = recorder.report()
     assert (report.exit_status(), len(report.findings())) == (2, len(sample_report.findings()))
 
@@ -171,7 +171,7 @@ def test_a_saved_case_is_data(tmp_path, capsys, sample_report, change, message):
 
 
 def test_booting_a_multimodal_checkpoint_installs_nothing(tmp_path):
-    from harness.sandbox import _forbid_installs
+    from harness.engine.sandbox import _forbid_installs
 
     for command in (
         ["uv", "pip", "install", "torchvision"],

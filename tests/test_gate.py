@@ -99,10 +99,10 @@ def test_adding_an_adapter_selects_only_it(lenscheck, checkout):
 
 
 def test_shared_code_selects_all_that_use_it(checkout):
+    from harness.core.options import Options
+    from harness.engine.session import Session
     from harness.gate.changes import changed_files
     from harness.gate.selection import select
-    from harness.options import Options
-    from harness.session import Session
 
     base, lineages = release("4.5.0"), Session(Options()).survey().adapters
 

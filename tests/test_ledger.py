@@ -3,12 +3,12 @@ import json
 import broken_adapters as broken
 import pytest
 
-from harness import conditions
 from harness.cli import main
-from harness.errors import UsageError
-from harness.ledger import PACKAGED, read_ledger
-from harness.options import Options
-from harness.session import Session
+from harness.core import conditions
+from harness.core.errors import UsageError
+from harness.core.options import Options
+from harness.engine.session import Session
+from harness.findings.ledger import PACKAGED, read_ledger
 from tools.audit_ledger import gather
 from tools.run_scripts import outcomes
 

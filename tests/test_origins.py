@@ -8,9 +8,9 @@ import pytest
 import transformers
 from broken_adapters import Llama, MiniCPMCrashes, MiniCPMReadsCustomField, MiniCPMScaleOnlyInTransform, SameWrongFactor
 
-from harness.errors import UsageError
-from harness.options import Options
-from harness.session import Session
+from harness.core.errors import UsageError
+from harness.core.options import Options
+from harness.engine.session import Session
 from harness.space.plan import plan
 from tools.run_scripts import outcomes
 

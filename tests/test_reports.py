@@ -11,15 +11,15 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
 from harness.api import assert_consistent, check_architecture
-from harness.commands.export import regression_test
-from harness.files import read_model
-from harness.ledger import read_ledger
-from harness.progress import Ticker
-from harness.registry import registry
+from harness.cli.export import regression_test
+from harness.cli.progress import Ticker
+from harness.core.files import read_model
+from harness.core.results import Report, Result
+from harness.findings.ledger import read_ledger
+from harness.findings.saved import read_case
+from harness.models.registry import registry
 from harness.reports import junit, markdown, terminal
 from harness.reports.html import render as render_html
-from harness.results import Report, Result
-from harness.saved import read_case
 
 STORED = Path(__file__).parent / "data" / "version_1"
 

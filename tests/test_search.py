@@ -3,12 +3,12 @@ import itertools
 import numpy as np
 import pytest
 
-from harness.case import Case
-from harness.claims import load_claims
-from harness.options import Options
-from harness.results import Failure, Verdict
-from harness.search import Driver, Search, confirm
-from harness.session import Session
+from harness.checking.claims import load_claims
+from harness.core.case import Case
+from harness.core.options import Options
+from harness.core.results import Failure, Verdict
+from harness.engine.search import Driver, Search, confirm
+from harness.engine.session import Session
 from harness.space.plan import covering_rows, plan
 
 

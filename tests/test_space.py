@@ -4,16 +4,16 @@ import pytest
 import torch
 import transformers
 
-from harness import catalog
-from harness.errors import UsageError
-from harness.limits import TooLargeError, require_small
-from harness.options import Options
-from harness.origins import Origin
-from harness.registry import registry
-from harness.session import Session
+from harness.core.errors import UsageError
+from harness.core.options import Options
+from harness.engine.session import Session
+from harness.models import catalog
+from harness.models.limits import TooLargeError, require_small
+from harness.models.origins import Origin
+from harness.models.registry import registry
+from harness.models.specimen import Specimen
 from harness.space.plan import plan
 from harness.space.scope import Schema
-from harness.specimen import Specimen
 
 ADAPTERS = registry()
 SHIPPED = [key for key in ADAPTERS if key in catalog.shipped()]

@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from harness import tasks
-from harness.case import Case
-from harness.ledger import Entry, ledger_for
-from harness.options import Options, add_options, add_workers
-from harness.pool import Pool, events
-from harness.results import Outcome
+from harness.core.case import Case
+from harness.core.options import Options, add_options, add_workers
+from harness.core.results import ArchitectureReport
+from harness.engine import tasks
+from harness.engine.pool import Pool, events
+from harness.findings.ledger import Entry, ledger_for
 
 
 @dataclass
@@ -34,7 +34,7 @@ def _facts(case: Case) -> set[str]:
     return {f"{name}={value}" for name, value in case.facts().items() if name != "weight_seed"}
 
 
-def gather(entry: Entry, outcomes: Iterable[Outcome]) -> Evidence:
+def gather(entry: Entry, outcomes: Iterable[ArchitectureReport]) -> Evidence:
     """A case that another bug blocks, or that TL refuses, is evidence for neither side."""
     evidence = Evidence()
     for outcome in outcomes:

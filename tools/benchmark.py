@@ -22,12 +22,12 @@ import psutil
 import torch
 import transformer_lens
 
-from harness.claims import PROPERTIES
-from harness.inputs import inputs_for
-from harness.options import Options
-from harness.results import Report
-from harness.sandbox import quieten
-from harness.session import Session
+from harness.checking.claims import PROPERTIES
+from harness.core.options import Options
+from harness.core.results import Report
+from harness.engine.sandbox import quieten
+from harness.engine.session import Session
+from harness.models.inputs import inputs_for
 from harness.space.plan import covering_rows, plan, random_rows
 
 FIRST_THREE = ["logit_scale", "dla_sum", "residual_directions"]

@@ -9,13 +9,13 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from harness.files import read_model, write_text
-from harness.ledger import PACKAGED, Entry, read_ledger
-from harness.options import Options
+from harness.core.files import read_model, write_text
+from harness.core.options import Options
+from harness.core.results import Failure, Finding, Report, Result
+from harness.engine.session import Session, environment
+from harness.engine.shards import COSTS
+from harness.findings.ledger import PACKAGED, Entry, read_ledger
 from harness.reports import markdown, wording
-from harness.results import Failure, Finding, Report, Result
-from harness.session import Session, environment
-from harness.shards import COSTS
 
 DOCS = Path(__file__).parent.parent / "docs"
 _MARKS = {

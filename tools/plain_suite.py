@@ -10,10 +10,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
-from harness.evaluate import evaluate
-from harness.options import Options
-from harness.sandbox import quieten
-from harness.session import Session
+from harness.checking.evaluate import evaluate
+from harness.core.options import Options
+from harness.engine.sandbox import quieten
+from harness.engine.session import Session
 from harness.space.plan import rows
 from harness.space.scope import Row
 

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from harness.files import read_model
-from harness.results import Report
+from harness.core.files import read_model
+from harness.core.results import Report
 
 if __name__ == "__main__":
     results = read_model(Path(sys.argv[1]), Report, "JSON report").results

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from harness import conditions, tasks
-from harness.options import Options, add_workers
-from harness.pool import Pool, events
-from harness.results import Finding, Verdict
+from harness.core import conditions
+from harness.core.options import Options, add_workers
+from harness.core.results import Finding, Verdict
+from harness.engine import tasks
+from harness.engine.pool import Pool, events
 from tools.releases import release
 
 
@@ -54,8 +55,8 @@ def own_coverage_check(key: str) -> Iterator[str]:
     except ImportError:
         yield "not in this release"
         return
-    from harness.sandbox import quieten
-    from harness.session import Session
+    from harness.engine.sandbox import quieten
+    from harness.engine.session import Session
 
     quieten()
     origin = Session(Options(no_known=True)).origin(key)

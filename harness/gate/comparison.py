@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from harness.case import Case, differences, flatten
-from harness.ledger import Ledger
-from harness.results import Failure, Finding, Outcome, Result, Status, Verdict
+from harness.core.case import Case, differences, flatten
+from harness.core.results import ArchitectureReport, Failure, Finding, Result, Status, Verdict
+from harness.findings.ledger import Ledger
 
 
 @dataclass
 class Side:
-    outcome: Outcome
+    outcome: ArchitectureReport
     replayed: dict[str, Verdict] = field(default_factory=dict)  # This side's verdict on each finding of the other.
 
     def findings(self) -> dict[str, Finding]:
@@ -45,7 +45,7 @@ def _judged(finding: Finding, base: Side, ledger: Ledger) -> Finding:
     return finding.model_copy(update={"known": known, "change": "already_there" if old else "new"})
 
 
-def compare(base: Side, head: Side, ledger: Ledger) -> Outcome:
+def compare(base: Side, head: Side, ledger: Ledger) -> ArchitectureReport:
     """`ledger` stands in for the base of a new adapter, which should not be blamed for bugs in shared code."""
     fixed = {name for name, finding in base.findings().items() if _is_fixed(finding, head.replayed[name])}
     # A refusal that replaces a wrong answer is the fix, wherever else it now applies.
@@ -67,7 +67,7 @@ def compare(base: Side, head: Side, ledger: Ledger) -> Outcome:
         results.append(
             result.model_copy(update={"status": status, "findings": findings, "blocked_by": [], "fixed": mended})
         )
-    return Outcome(results=results, coverage=head.outcome.coverage)
+    return ArchitectureReport(results=results, coverage=head.outcome.coverage)
 
 
 def _lost_coverage(old: Result, new: Result, remedies: set[str]) -> Finding | None:

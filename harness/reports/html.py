@@ -7,8 +7,8 @@ from pathlib import Path
 
 import jinja2
 
+from harness.core.results import WORST_FIRST, Report, Result
 from harness.reports import wording
-from harness.results import WORST_FIRST, Report, Result
 
 _FIRST = ("logit_scale", "dla_sum", "residual_directions", "builds", "hf_parity", "compat_invariance")
 _DECADES = range(-9, 3)

@@ -2,8 +2,8 @@
 
 from xml.etree import ElementTree
 
+from harness.core.results import Report
 from harness.reports.terminal import finding_text, printable
-from harness.results import Report
 
 _TAGS = {
     "failed": "failure",

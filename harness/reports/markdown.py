@@ -2,8 +2,8 @@
 
 import re
 
+from harness.core.results import Finding, Report
 from harness.reports import wording
-from harness.results import Finding, Report
 
 _BUDGET = 60_000  # GitHub refuses a comment of more than 65,536 characters.
 

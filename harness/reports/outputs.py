@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from harness.files import write_text
+from harness.core.files import write_text
+from harness.core.results import Report
 from harness.reports import html, junit, markdown
-from harness.results import Report
 
 WRITERS = {"markdown": markdown.render, "html": html.render, "junit": junit.render}
 

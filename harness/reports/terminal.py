@@ -4,8 +4,8 @@ import re
 import textwrap
 from collections import Counter
 
+from harness.core.results import Finding, Report
 from harness.reports import wording
-from harness.results import Finding, Report
 
 
 def finding_text(finding: Finding, blocked: list[str]) -> str:

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from typing import Any, get_args
 
-from harness.results import Environment, Finding, Gate, Report, Status
+from harness.core.results import Environment, Finding, Gate, Report, Status
 
 
 def header(environment: Environment) -> str:

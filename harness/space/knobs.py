@@ -7,7 +7,7 @@ import zlib
 from dataclasses import replace
 from typing import Any
 
-from harness.case import ATTENTION, Case, differences, flatten
+from harness.core.case import ATTENTION, Case, differences, flatten
 from harness.space.rules import Draw, Hold, choice, draw
 from harness.space.scope import Row, Schema, Scope
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.case import Media
+from harness.core.case import Media
 from harness.space.fields import AUDIO, MEDIA_END, MEDIA_START
 from harness.space.recipes.vision import media
 from harness.space.rules import choice, draw, follow, hold, size

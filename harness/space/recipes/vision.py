@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from harness.case import Media
+from harness.core.case import Media
 from harness.space.attention import rotary_pairs
 from harness.space.fields import IMAGE, MEDIA_END, MEDIA_START
 from harness.space.rules import choice, draw, follow, hold, layers, size

@@ -1,0 +1,1 @@
+"""`@claim`, `check`, refusals, reproducers, and helpers of several properties."""

@@ -1,0 +1,44 @@
+"""Live progress: a bar on a terminal, and a line for each event that a log should keep."""
+
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from harness.core.results import WORST_FIRST, ArchitectureReport, Finding
+from harness.reports import wording
+from harness.reports.terminal import printable
+
+
+class Ticker:
+    def __init__(self, total: int | None) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True, emoji=False)
+        columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("", total=total)
+        self._total, self._done = total, 0
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def found(self, findings: list[Finding]) -> None:
+        for finding in findings:
+            if finding.is_new():
+                self._console.print(printable(f"found: {wording.in_a_line(finding)}"))
+
+    def finished(self, outcome: ArchitectureReport, label: str = "") -> None:
+        self._done += 1
+        self._bar.update(self._task, completed=self._done)
+        status = min((result.status for result in outcome.results), key=WORST_FIRST.index)
+        coverage = outcome.coverage
+        self._console.print(
+            printable(
+                f"[{self._done}{f'/{self._total}' if self._total else ''}] {label}{coverage.architecture}: {status}"
+            )
+            + f", {coverage.drawn} cases, {coverage.seconds:.1f} s"
+        )

@@ -1,0 +1,1 @@
+"""Plain data and errors: the case, outcomes, results and options. No torch."""

@@ -1,0 +1,183 @@
+"""What a run produces. These models are the JSON report and the saved case, both at version 1."""
+
+import hashlib
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from harness.core.case import Case
+
+TOLERANCE = 1e-4
+"""Largest accepted error, relative to the size of the compared terms. One rule for everything."""
+
+Status = Literal["passed", "failed", "known", "not_applicable", "unavailable", "error"]
+WORST_FIRST: tuple[Status, ...] = ("error", "failed", "known", "passed", "not_applicable", "unavailable")
+Mode = Literal["raw", "compat"]
+
+
+class Failure(BaseModel):
+    """One broken claim on one case."""
+
+    property: str  # The property at fault. Under any other property this failure is what blocks it.
+    symptom: str  # Stable across cases: no sizes, values or layer numbers.
+    mode: Mode = "raw"
+    where: str | None = None  # The first hook at which TL and HF part, or the hook or accessor at fault.
+    claim: str = ""
+    detail: str = ""
+    error: float | None = None  # None unless two finite tensors were compared.
+    expected: list[float | str] = []  # A few values around the worst element.
+    actual: list[float | str] = []
+    ratio: float | None = None  # actual / expected, when that is constant.
+    fatal: bool = False  # The process died, hung or ran out of memory.
+    script: str = ""
+
+    def signature(self) -> tuple[str, str, str]:
+        """Equal for two failures that look like the same fault."""
+        return self.property, self.symptom, without_layers(self.where or "")
+
+
+class Verdict(BaseModel):
+    """One property on one case."""
+
+    failures: list[Failure] = []
+    compared: bool = False
+    error: float = 0.0  # The largest error among the comparisons that held.
+    skipped: str | None = None  # Why some or all of the claim does not apply.
+    refusals: list[str] = []  # TL's explanations for what it declined.
+    rejected: str | None = None  # HF itself cannot build or run the case.
+    unavailable: str | None = None  # This environment lacks something.
+    harness_error: str | None = None
+
+
+class Finding(Failure):
+    """A failure shrunk to its smallest case."""
+
+    architecture: str
+    config: dict[str, Any] = {}  # Differences from the simplest case, under HF's field names.
+    settings: dict[str, Any] = {}  # The same for inputs, loader and bridge options.
+    case: Case
+    requires: dict[str, str] = {}  # Options that load code or weights; a replay must be given them again.
+    known: str | None = None  # The id of the ledger entry that covers it.
+    change: Literal["new", "fixed", "already_there"] | None = None  # Set by the gate.
+    reproducer: str | None = None
+    saved_case: str | None = None
+
+    def is_new(self) -> bool:
+        return self.known is None and self.change in (None, "new")
+
+    def name(self) -> str:
+        """Identifies the finding, also under the properties that it blocks. Safe as a file name."""
+        key = json.dumps([self.signature(), self.config, self.settings], sort_keys=True)
+        label = "".join(c if c.isalnum() or c in "-_" else "_" for c in f"{self.architecture}-{self.property}")
+        return f"{label[:100]}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
+
+
+class SavedCase(BaseModel):
+    version: Literal[1] = 1
+    finding: Finding
+
+
+class Result(BaseModel):
+    architecture: str
+    property: str
+    status: Status
+    reason: str | None = None
+    examples: int = 0  # Distinct real models on which the comparison was really made.
+    max_error: float | None = None  # The largest error among the comparisons that held.
+    findings: list[Finding] = []
+    blocked_by: list[Finding] = []  # Other properties' findings that blocked cases without deciding the status.
+    fixed: list[Finding] = []  # From the gate: the base's findings that the head no longer has.
+    planned: list[tuple[Case, Verdict]] = Field(default=[], exclude=True)  # Lets the gate see lost coverage.
+
+    def present(self) -> list[Finding]:
+        return self.findings + self.blocked_by
+
+
+class Coverage(BaseModel):
+    """How one architecture was searched."""
+
+    architecture: str
+    drawn: int = 0
+    rejected: int = 0
+    rejection: str | None = None  # HF's first complaint.
+    seconds: float = 0.0
+    moved_knobs: list[str] = []
+    unmoved_knobs: list[str] = []
+    undrawn_fields: list[str] = []  # Config fields that no rule knows how to draw.
+    refusals: list[str] = []  # What TL declined on purpose, in its own words.
+    stale_entries: list[str] = []  # Ledger entries whose pinned case no longer fails.
+
+
+class ArchitectureReport(BaseModel):
+    """One architecture's results so far."""
+
+    results: list[Result]
+    coverage: Coverage
+    finished: bool = True
+
+
+class Environment(BaseModel):
+    versions: dict[str, str] = {}  # Package name -> version.
+    transformer_lens_folder: str = ""
+
+
+class Shard(BaseModel):
+    index: int  # From 1.
+    count: int
+
+
+class Gate(BaseModel):
+    base: str
+    head: str
+    selection: dict[str, str] = {}  # Architecture -> why the change can affect it.
+
+
+class Report(BaseModel):
+    version: Literal[1] = 1
+    environment: Environment = Environment()
+    profile: str = "ci"
+    seed: int = 0
+    shard: Shard | None = None
+    gate: Gate | None = None
+    partial: bool = False
+    tolerance: float = TOLERANCE
+    problems: list[str] = []  # Reasons, other than the results, why the check could not be made.
+    results: list[Result]
+    coverage: list[Coverage] = []
+
+    def findings(self) -> list[tuple[Finding, list[str]]]:
+        """Each finding once, with the properties that it blocks."""
+        unique: dict[str, tuple[Finding, list[str]]] = {}
+        for result in self.results:
+            for finding in result.present() + result.fixed:
+                _, blocked = unique.setdefault(finding.name(), (finding, []))
+                if result.property != finding.property:
+                    blocked.append(result.property)
+        return list(unique.values())
+
+    def obstacles(self) -> list[str]:
+        """Why this report cannot count as a completed check."""
+        reasons = list(self.problems)
+        if self.partial:
+            reasons.append("the run was interrupted")
+        if errors := sum(result.status == "error" for result in self.results):
+            reasons.append(f"a harness error in {errors} of the checks")
+        nothing_to_check = self.gate is not None and not self.gate.selection
+        probed = (
+            r.examples or r.status == "failed" or any(f.property == r.property for f in r.findings)
+            for r in self.results
+        )
+        if not (nothing_to_check or any(probed)):
+            reasons.append("nothing was checked")
+        return reasons
+
+    def exit_status(self) -> int:
+        if self.obstacles():
+            return 2
+        return int(any(result.status == "failed" for result in self.results))
+
+
+def without_layers(hook: str) -> str:
+    """`blocks.1.attn.hook_z` -> `blocks.N.attn.hook_z`."""
+    return ".".join("N" if part.isdigit() else part for part in hook.split("."))

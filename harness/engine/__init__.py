@@ -1,0 +1,1 @@
+"""The search, the sandbox, workers and shards."""

@@ -1,0 +1,95 @@
+"""Collects outcomes into a report, saving each finding as soon as it arrives."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.core.errors import UsageError
+from harness.core.files import write_text
+from harness.core.options import Options
+from harness.core.results import ArchitectureReport, Environment, Finding, Gate, Report, SavedCase, Shard
+from harness.engine.tasks import Survey
+
+
+class Recorder:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._outcomes: dict[str, ArchitectureReport] = {}
+        self._saved: dict[str, Finding] = {}
+        self.environment = Environment()
+        self.named: list[str] = []  # Architectures that must turn out to be available.
+        self.problems: list[str] = []
+        self.partial = False
+        self.gate: Gate | None = None
+        if options.json:  # Fails now rather than after the run, and leaves no older report to be mistaken.
+            self.write(self.report().model_copy(update={"partial": True}))
+
+    def begin(self, survey: Survey) -> None:
+        self.environment, self.named = survey.environment, survey.named
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Ctrl-C, SIGTERM or a dead worker ends the block and leaves a partial report."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.partial = True
+        except UsageError as error:
+            if not self._outcomes:
+                raise
+            self.partial = True
+            self.problems.append(str(error))
+
+    def add(self, outcome: ArchitectureReport) -> list[Finding]:
+        """Replaces what was recorded for the same results. Returns the findings seen for the first time."""
+        key = outcome.coverage.architecture
+        earlier = self._outcomes[key].results if key in self._outcomes else []
+        results = {result.property: result for result in [*earlier, *outcome.results]}
+        self._outcomes[key] = outcome.model_copy(update={"results": list(results.values())})
+        fresh = []
+        for finding in (finding for result in outcome.results for finding in result.present()):
+            if finding.name() not in self._saved:
+                self._save(finding)
+                fresh.append(finding)
+            saved = self._saved[finding.name()]
+            finding.reproducer, finding.saved_case = saved.reproducer, saved.saved_case
+        return fresh
+
+    def _save(self, finding: Finding) -> None:
+        self._saved[finding.name()] = finding
+        stem = self._options.output_folder() / ("findings" if finding.is_new() else "known") / finding.name()
+        script, case = (Path(os.path.abspath(f"{stem}{suffix}")) for suffix in (".py", ".json"))
+        try:
+            if finding.script:
+                write_text(script, finding.script)
+                finding.reproducer = str(script)
+            write_text(case, SavedCase(finding=finding).model_dump_json(indent=1))
+            finding.saved_case = str(case)
+        except UsageError as error:  # The run goes on: the report and the terminal still hold the finding.
+            if not any(problem.startswith("cannot write") for problem in self.problems):
+                self.problems.append(f"{error}; choose another folder with --out")
+
+    def report(self) -> Report:
+        options = self._options
+        outcomes = [self._outcomes[key] for key in sorted(self._outcomes)]
+        problems = list(self.problems)
+        for outcome in outcomes:
+            key, results = outcome.coverage.architecture, outcome.results
+            if key in self.named and results and all(result.status == "unavailable" for result in results):
+                problems.append(f"{key} is unavailable: {results[0].reason}")
+        return Report(
+            environment=self.environment,
+            profile=options.profile,
+            seed=options.seed,
+            shard=Shard(index=options.shard[0], count=options.shard[1]) if options.shard else None,
+            gate=self.gate,
+            partial=self.partial,
+            problems=problems,
+            results=[result for outcome in outcomes for result in sorted(outcome.results, key=lambda r: r.property)],
+            coverage=[outcome.coverage for outcome in outcomes],
+        )
+
+    def write(self, report: Report) -> None:
+        if self._options.json:
+            write_text(Path(self._options.json), report.model_dump_json(indent=1) + "\n")

@@ -1,0 +1,1 @@
+"""The ledger, causes and saved cases. No torch."""

@@ -1,0 +1,1 @@
+"""The catalog; building HF's model and the bridge; inputs; HF's trace."""

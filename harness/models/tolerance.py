@@ -1,0 +1,52 @@
+"""The one rule for whether two tensors agree."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.core.results import TOLERANCE
+
+
+def size_of(expected: Tensor, terms: Tensor | None = None) -> float:
+    """What rounding error is proportional to: the expected values, or the terms summed to get them."""
+    parts = [expected.abs()] if terms is None else [expected.abs(), terms.abs()]
+    return max(max(float(part.max()) if part.numel() else 0.0 for part in parts), 1e-30)
+
+
+def relative_error(actual: Tensor, expected: Tensor, terms: Tensor | None = None) -> float:
+    """Infinite for different shapes and for anything that is not finite."""
+    if actual.shape != expected.shape:
+        return math.inf
+    error = float((actual - expected).abs().max()) / size_of(expected, terms) if actual.numel() else 0.0
+    return error if math.isfinite(error) else math.inf
+
+
+def agree(actual: Tensor, expected: Tensor) -> bool:
+    return relative_error(actual, expected) <= TOLERANCE
+
+
+def agree_easily(actual: Tensor, expected: Tensor) -> bool:
+    """With room to spare. TL is blamed only where HF itself meets the claim this well."""
+    return relative_error(actual, expected) <= TOLERANCE / 10
+
+
+def constant_ratio(actual: Tensor, expected: Tensor) -> float | None:
+    if actual.shape != expected.shape or actual.numel() < 2:
+        return None
+    ratio = float((actual * expected).sum() / torch.square(expected).sum())
+    return ratio if ratio and agree_easily(actual, ratio * expected) else None
+
+
+def hf_alone(satisfies_claim: Callable[[], Any], reason: str) -> Callable[[], str | None]:
+    """An excuse for `check(unless=...)`: HF, run without TL, does not satisfy the claim either."""
+
+    def excuse() -> str | None:
+        try:
+            return None if satisfies_claim() else reason
+        except Exception as error:  # No TL code ran.
+            return f"{reason} ({type(error).__name__})"
+
+    return excuse

@@ -1,0 +1,97 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformer_lens.tools.analysis import direct_logit_attribution
+
+from harness.checking.checks import Check
+from harness.checking.claims import claim
+from harness.checking.heads import attention_bias
+from harness.models.specimen import Specimen
+
+Compared = tuple[Tensor, Tensor, Tensor]
+
+
+def logit_difference(bridge: Any, hf_precap: Tensor, right: Any, wrong: Any, pos: int | None) -> Tensor:
+    logits = hf_precap - getattr(bridge.adapter, "output_logits_scale", lambda: 1.0)() * bridge.b_U
+    logits = logits if pos is None else logits[:, pos]
+    ids = [torch.as_tensor(bridge.to_single_token(t) if isinstance(t, str) else t) for t in (right, wrong)]
+    ids = [t.reshape(*t.shape, *[1] * (logits.ndim - t.ndim)).expand(*logits.shape[:-1], 1) for t in ids]
+    return (logits.gather(-1, ids[0]) - logits.gather(-1, ids[1]))[..., 0]
+
+
+def dla_sums_to_difference(
+    bridge: Any, cache: Any, hf_precap: Tensor, right: Any, wrong: Any, unit: str, pos: int | None
+) -> Compared:
+    """Direct logit attribution sums to HF's logit difference before any soft cap, less the b_U difference."""
+    rows = direct_logit_attribution(bridge, None, right, wrong, unit=unit, pos=pos, cache=cache).attribution
+    total = rows[-1] if unit == "layer" else rows.sum(0)
+    return total, logit_difference(bridge, hf_precap, right, wrong, pos), rows.abs().sum(0) + hf_precap.std()
+
+
+def logit_attrs_sum_to_difference(
+    bridge: Any, cache: Any, hf_precap: Tensor, right: Any, wrong: Any, pos: int | None
+) -> Compared:
+    """logit_attrs of the final residual is HF's logit difference before any soft cap, less the b_U difference."""
+    total = cache.logit_attrs(cache.accumulated_resid(pos_slice=pos)[-1:], right, wrong, pos_slice=pos)[0]
+    return total, logit_difference(bridge, hf_precap, right, wrong, pos), hf_precap
+
+
+def heads_sum_to_attention_row(bridge: Any, cache: Any, right: Any, wrong: Any) -> Compared:
+    """Each layer's head attributions and output bias sum to the attribution of its attention."""
+    heads, parts = (
+        direct_logit_attribution(bridge, None, right, wrong, unit=unit, pos=None, cache=cache)
+        for unit in ("head", "component")
+    )
+    vectors, actual, expected = (
+        cache.stack_head_results(),
+        [heads.attribution[0] * 0],
+        [heads.attribution[0] * 0],
+    )
+    for layer in sorted({label[1:].split("H")[0] for label in heads.labels[:-1]}):
+        own = [index for index, label in enumerate(heads.labels) if label.startswith(f"L{layer}H")]
+        rest = cache[f"blocks.{layer}.hook_attn_out"] - vectors[own].sum(0)
+        bias = cache.logit_attrs(attention_bias(bridge, cache, f"blocks.{layer}", "attn", rest)[None], right, wrong)
+        actual.append(heads.attribution[own].sum(0) + bias[0])
+        expected.append(parts.attribution[parts.labels.index(f"{layer}_attn_out")])
+    return torch.stack(actual), torch.stack(expected), heads.attribution.abs().sum(0)
+
+
+@claim(modes=["compat"])
+def test_dla_sum(specimen: Specimen, check: Check) -> None:
+    """direct_logit_attribution and logit_attrs sum to HF's logit difference, taken before any soft cap."""
+    case = specimen.case
+    if not specimen.head:
+        check.skip("the model has no vocabulary head")
+    if case.processing.get("no_processing") or case.processing.get("fold_ln") is False:
+        check.skip("TL defines attribution on weights with the norms folded")
+    pos = max(case.position, -case.length)
+    grid = 8 + torch.arange(specimen.hf_logits.shape[:2].numel()).reshape(specimen.hf_logits.shape[:2]) % 7
+    plain: dict[str, Any] = {"right": 9, "wrong": 12, "pos": pos}
+    held = check(dla_sums_to_difference, unit="component", where="component", may_refuse=True, **plain)
+    if "final norm" in (check.verdict.skipped or "") and not check.verdict.compared:
+        # logit_attrs reads the same unfolded norm and does not refuse.
+        check(logit_attrs_sum_to_difference, where="unfolded final norm", may_refuse=True, **plain)
+        check.verdict.compared = False  # A refusal is no example of the sum.
+        return
+    if check.verdict.compared:
+        check(logit_attrs_sum_to_difference, where="logit_attrs", may_refuse=True, **plain)
+    check(dla_sums_to_difference, unit="layer", where="layer", may_refuse=True, **plain)
+    if check(dla_sums_to_difference, unit="head", where="head", may_refuse=True, **plain):
+        check(heads_sum_to_attention_row, right=9, wrong=12, may_refuse=True)
+    if held:
+        forms: list[tuple[Any, Any, int | None]] = [
+            (grid[0, 0], grid[0, 0] + 1, None),
+            (grid[:, 0], grid[:, 0] + 1, pos),
+            (grid[:, 0], grid[:, 0] + 1, None),
+            (grid, grid + 1, None),
+        ]
+        for right, wrong, at in forms + [("b", "e", pos)] * (case.loader == "boot"):
+            check(
+                dla_sums_to_difference,
+                unit="component",
+                where="answer form",
+                right=right,
+                wrong=wrong,
+                pos=at,
+            )
