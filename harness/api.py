@@ -11,6 +11,7 @@ from harness.core.options import PROFILES, Options
 from harness.core.results import Report
 from harness.engine.recorder import Recorder
 from harness.engine.session import Session
+from harness.models.architectures import Architectures
 from harness.models.specimen import Specimen
 from harness.reports import terminal
 from harness.space.plan import rows
@@ -65,16 +66,16 @@ def check_architecture(
     )
     session, recorder = Session(options, adapter=adapter, extra_claims=extra_properties), Recorder(options)
     recorder.begin(session.survey())
-    for key in session.selected:
-        for outcome in session.check(key):
-            recorder.add(outcome)
+    for key in session.architectures.selected:
+        for so_far in session.check(key):
+            recorder.add(so_far)
     return recorder.report()
 
 
 def cases(architecture: str) -> SearchStrategy[Case]:
     """A Hypothesis strategy for the architecture's cases. It shrinks to the simplest one."""
-    session = Session(Options(arch=(architecture,), no_known=True))
-    space = session.origin(session.selected[0]).space(0)
+    architectures = Architectures(Options(arch=(architecture,)))
+    space = architectures.origin(architectures.selected[0]).space(0)
     return rows(space.knobs).map(space.case)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from importlib import import_module
 from pathlib import Path
 
 import broken_adapters as broken
@@ -58,6 +59,11 @@ PLANTED = [
     ("gradients", LLAMA, broken.NanGradient, ""),
     ("config_shapes", LLAMA, broken.WrongMlpWidth, ""),
     ("config_shapes", LLAMA, broken.HeadsInReverse, ""),
+]
+PLANTED += [
+    row
+    for path in sorted(Path(__file__).parent.glob("planted/[!_]*.py"))
+    for row in import_module(f"planted.{path.stem}").PLANTED
 ]
 
 

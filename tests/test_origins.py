@@ -69,7 +69,7 @@ def released():
 def test_a_released_config_keeps_its_flags_and_loses_its_sizes(tmp_path, released, encode):
     (tmp_path / "config.json").write_bytes(encode(released))
     session = Session(Options(config=str(tmp_path)))
-    space = session.space(session.origin(*session.selected), 0)
+    space = session.architectures.space(session.architectures.origin(*session.architectures.selected), 0)
     configs = [space.case(row).config for row in plan(space, "ci", 0)]
     assert {(config["logits_scaling"], config["hidden_act"]) for config in configs} == {(8.0, "gelu")}
     assert max(config["hidden_size"] for config in configs) == 48
@@ -98,7 +98,7 @@ def test_a_broken_config_gets_a_one_line_cause(tmp_path, released, damage, messa
 
 
 def test_a_checkpoint_is_checked_with_its_own_weights(tmp_path):
-    origin = Session(Options()).origin("GraniteForCausalLM")
+    origin = Session(Options()).architectures.origin("GraniteForCausalLM")
     origin.build(origin.space(0).case({"logits_scaling": 1})).save_pretrained(tmp_path)
     options = Options(arch=("granite",), checkpoint=str(tmp_path), property=("dla_sum",), profile="smoke")
     for adapter, status in ((None, "passed"), (SameWrongFactor, "failed")):

@@ -6,7 +6,7 @@ import pytest
 from harness.checking.claims import load_claims
 from harness.core.case import Case
 from harness.core.options import Options
-from harness.core.results import Failure, Verdict
+from harness.core.outcomes import Failure, Verdict
 from harness.engine.search import Driver, Search, confirm
 from harness.engine.session import Session
 from harness.space.plan import covering_rows, plan
@@ -19,7 +19,7 @@ def session():
 
 @pytest.mark.parametrize("key", ["LlamaForCausalLM", "DeepseekV3ForCausalLM"])
 def test_ci_covers_every_value_and_every_pair_of_common_values(session, key):
-    space = session.origin(key).space(5)
+    space = session.architectures.origin(key).space(5)
     rows, knobs = plan(space, "ci", 5), space.knobs
     assert len(rows) <= 36
     for name, knob in knobs.items():
@@ -30,21 +30,21 @@ def test_ci_covers_every_value_and_every_pair_of_common_values(session, key):
 
 
 def test_deep_covers_pairs_of_rare_values_too(session):
-    knobs = session.origin("LlamaForCausalLM").space(0).knobs
+    knobs = session.architectures.origin("LlamaForCausalLM").space(0).knobs
     rows = list(covering_rows(knobs, np.random.default_rng(0), all_values=True))
     for a, b in itertools.combinations(knobs, 2):
         assert len({(row[a], row[b]) for row in rows}) == len(knobs[a].values) * len(knobs[b].values)
 
 
 def test_smoke_moves_every_knob_in_four_models(session):
-    space = session.origin("GraniteMoeHybridForCausalLM").space(0)
+    space = session.architectures.origin("GraniteMoeHybridForCausalLM").space(0)
     rows = plan(space, "smoke", 0)
     assert len(rows) == 4
     assert set().union(*rows) == set(space.knobs)
 
 
 def test_the_seed_alone_decides_the_plan(session):
-    space = session.origin("LlamaForCausalLM").space(0)
+    space = session.architectures.origin("LlamaForCausalLM").space(0)
     assert plan(space, "ci", 1) == plan(space, "ci", 1) != plan(space, "ci", 2)
 
 
@@ -81,7 +81,7 @@ def test_only_failures_that_survive_float64_and_a_nudge_count(error, fails_when,
 
 @pytest.mark.parametrize("trigger", [{"mlp_bias"}, {"padding", "vocab_size"}, {"attention_bias", "edit", "mlp_bias"}])
 def test_shrinking_finds_the_whole_trigger_and_nothing_else(session, trigger):
-    space = session.origin("LlamaForCausalLM").space(0)
+    space = session.architectures.origin("LlamaForCausalLM").space(0)
     simplest = space.case({}).facts()
 
     def evaluator(case, _):
@@ -95,7 +95,7 @@ def test_shrinking_finds_the_whole_trigger_and_nothing_else(session, trigger):
 
 @pytest.mark.parametrize("loader", ["module", "boot"])
 def test_a_mixture_of_experts_can_be_confirmed_in_float64(session, loader):
-    case = session.origin("MixtralForCausalLM").space(0).case({})
+    case = session.architectures.origin("MixtralForCausalLM").space(0).case({})
     precise = case.model_copy(update={"dtype": "float64", "nudge": 1e-3, "loader": loader})
     (verdict,) = session.run_cases([(precise, "dla_sum")])
     assert verdict.compared
@@ -108,5 +108,5 @@ def test_the_strategy_shrinks_to_the_one_knob_that_matters(session):
     from harness.api import cases
 
     smallest = find(cases("granite"), lambda case: case.config["logits_scaling"] != 1, settings=settings(database=None))
-    config, other = session.origin("GraniteForCausalLM").space(0).describe(smallest)
+    config, other = session.architectures.origin("GraniteForCausalLM").space(0).describe(smallest)
     assert (list(config), other) == (["logits_scaling"], {})

@@ -9,7 +9,7 @@ from harness.core.options import Options
 from harness.engine.session import Session
 from harness.models import catalog
 from harness.models.limits import TooLargeError, require_small
-from harness.models.origins import Origin
+from harness.models.origins import ModelOrigin
 from harness.models.registry import registry
 from harness.models.specimen import Specimen
 from harness.space.plan import plan
@@ -37,14 +37,14 @@ def rejections(origin, seed):
 @pytest.mark.parametrize("key", SHIPPED + [f"{name}ForCausalLM" for name in NOT_IN_TL])
 def test_hf_runs_at_least_95_percent_of_drawn_configs(key):
     assert (key in ADAPTERS) == (key in SHIPPED)
-    origin = Origin(key, catalog.model_class_for(key))
+    origin = ModelOrigin(key, catalog.model_class_for(key))
     errors, drawn = rejections(origin, seed=7)
     assert len(errors) < 0.05 * drawn, errors
 
 
 def test_every_field_is_drawn_or_held_for_a_reason():
     for key in SHIPPED:
-        assert Origin(key, catalog.model_class_for(key)).space(0).undrawn() == [], key
+        assert ModelOrigin(key, catalog.model_class_for(key)).space(0).undrawn() == [], key
 
 
 def test_a_new_field_is_drawn_if_its_type_allows_and_named_otherwise():
@@ -94,7 +94,7 @@ def test_an_unknown_architecture_gets_the_nearest_names():
 
 @pytest.mark.parametrize("change", [{"hidden_size": 4_800_000}, {"num_hidden_layers": 1_000_000}])
 def test_an_oversized_config_is_refused_before_allocation(change):
-    origin = Origin("LlamaForCausalLM", transformers.LlamaForCausalLM)
+    origin = ModelOrigin("LlamaForCausalLM", transformers.LlamaForCausalLM)
     case = origin.space(0).case({})
     with pytest.raises(TooLargeError):
         require_small(origin, case.model_copy(update={"config": case.config | change}))
@@ -102,7 +102,7 @@ def test_an_oversized_config_is_refused_before_allocation(change):
 
 @pytest.mark.parametrize("key", ["GemmaForCausalLM", "GPT2LMHeadModel", "NemotronForCausalLM"])
 def test_all_weights_are_drawn_and_the_identity_norm_is_one(key):
-    origin = Session(Options()).origin(key)
+    origin = Session(Options()).architectures.origin(key)
     space = origin.space(0)
     assert all(weight.std() > 0.05 for weight in origin.build(space.case({})).parameters())
     with torch.no_grad():

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from harness.core.case import Case
 from harness.core.options import Options, add_options, add_workers
+from harness.core.outcomes import Kind, Verdict
 from harness.core.results import ArchitectureReport
 from harness.engine import tasks
 from harness.engine.pool import Pool, events
@@ -38,13 +39,17 @@ def gather(entry: Entry, outcomes: Iterable[ArchitectureReport]) -> Evidence:
     """A case that another bug blocks, or that TL refuses, is evidence for neither side."""
     evidence = Evidence()
     for outcome in outcomes:
-        columns = [result.planned for result in outcome.results if result.property in entry.properties]
-        for row in zip(*columns, strict=False):
-            case, verdicts = row[0][0], [verdict for _, verdict in row]
+        rows: dict[str, tuple[Case, list[Verdict]]] = {}
+        for result in (result for result in outcome.results if result.property in entry.properties):
+            for case, verdict in result.planned:
+                rows.setdefault(case.model_dump_json(), (case, []))[1].append(verdict)
+        # Only a failure records what the adapter is like.
+        adapter = next((f.adapter for result in outcome.results for f in result.present() if f.adapter), {})
+        for case, verdicts in rows.values():
             if any(entry.covers(case, failure) for verdict in verdicts for failure in verdict.failures):
                 evidence.failing.append(case)
-            elif (entry.expects(case, "raw") or entry.expects(case, "compat")) and all(
-                verdict.compared and not verdict.failures and not verdict.refusals for verdict in verdicts
+            elif (entry.expects(case, "raw", adapter) or entry.expects(case, "compat", adapter)) and all(
+                verdict.compared and not verdict.failures and not verdict.has(Kind.REFUSED) for verdict in verdicts
             ):
                 evidence.passing.append(case)
     return evidence

@@ -28,6 +28,7 @@ from harness.core.results import Report
 from harness.engine.sandbox import quieten
 from harness.engine.session import Session
 from harness.models.inputs import inputs_for
+from harness.models.origins import ModelOrigin
 from harness.space.plan import covering_rows, plan, random_rows
 
 FIRST_THREE = ["logit_scale", "dla_sum", "residual_directions"]
@@ -91,12 +92,8 @@ class Bench:
             with self.session.sandbox(key) as (origin, sandbox), torch.no_grad():
                 space = origin.space(self.seed)
                 cases = [space.case(row) for row in plan(space, "ci", self.seed)]
-                runnable = [
-                    case
-                    for case in cases
-                    if sandbox(case, ["builds"])["builds"].model_dump(include={"failures", "refusals"})
-                    == {"failures": [], "refusals": []}
-                ]
+                runnable = [case for case in cases if all(sandbox(case, ["builds"])["builds"].outcomes)]
+                assert isinstance(origin, ModelOrigin)
                 for warm, case in enumerate(runnable[:2] + runnable):
                     started = time.perf_counter()
                     sandbox(case, FIRST_THREE)
@@ -119,7 +116,7 @@ class Bench:
     def covering(self) -> Iterator[Measure]:
         designed, drawn = [], []
         for key in self.keys:
-            knobs = self.session.origin(key).space(self.seed).knobs
+            knobs = self.session.architectures.origin(key).space(self.seed).knobs
             designed.append(len(list(covering_rows(knobs, np.random.default_rng(self.seed), all_values=False))))
             values = [(name, value) for name, knob in knobs.items() for value in range(knob.common)]
             missing = {(a, b) for a, b in itertools.combinations(values, 2) if a[0] != b[0]}

@@ -11,10 +11,12 @@ from pathlib import Path
 
 from harness.core.files import read_model, write_text
 from harness.core.options import Options
-from harness.core.results import Failure, Finding, Report, Result
-from harness.engine.session import Session, environment
+from harness.core.outcomes import Failure
+from harness.core.results import Finding, Report, Result
+from harness.engine.session import Session
 from harness.engine.shards import COSTS
 from harness.findings.ledger import PACKAGED, Entry, read_ledger
+from harness.models.environment import environment
 from harness.reports import markdown, wording
 
 DOCS = Path(__file__).parent.parent / "docs"

@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
-from harness.checking.evaluate import evaluate
+from harness.checking.evaluate import Evaluator
 from harness.core.options import Options
 from harness.engine.sandbox import quieten
 from harness.engine.session import Session
@@ -24,12 +24,12 @@ JOB = json.loads(os.environ.get("LENSCHECK_BENCHMARK", '{"architectures": [], "p
 @pytest.mark.parametrize("key", JOB["architectures"])
 def test_plain(key: str, name: str) -> None:
     session = Session(Options(no_known=True))
-    origin = session.origin(key)
+    origin = session.architectures.origin(key)
     space = origin.space(JOB["seed"])
     quieten()
     torch.set_num_threads(1)
     gc.freeze()
-    compared = []
+    compared, evaluator = [], Evaluator(origin, session.claims, session.ledger.refusals())
 
     @seed(JOB["seed"])
     @settings(
@@ -41,7 +41,7 @@ def test_plain(key: str, name: str) -> None:
     )
     @given(rows(space.knobs))
     def run(row: Row) -> None:
-        compared.append(evaluate(origin, session.claims, space.case(row), [name], {}, lambda _: None)[name].compared)
+        compared.append(evaluator(space.case(row), [name]).verdicts[name].compared)
 
     started = time.perf_counter()
     run()

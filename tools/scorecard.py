@@ -13,7 +13,8 @@ from pydantic import BaseModel
 
 from harness.core import conditions
 from harness.core.options import Options, add_workers
-from harness.core.results import Finding, Verdict
+from harness.core.outcomes import Kind, Verdict
+from harness.core.results import Finding
 from harness.engine import tasks
 from harness.engine.pool import Pool, events
 from tools.releases import release
@@ -39,12 +40,15 @@ class Bug(BaseModel):
         )
 
 
-BUGS = [Bug(**entry) for entry in json.loads(Path(__file__).with_name("real_bugs.json").read_text())]
+_LISTS = sorted(Path(__file__).with_name("real_bugs").glob("*.json"))
+BUGS = [Bug(**entry) for path in _LISTS for entry in json.loads(path.read_text())]
 
 
 def _is_mended(finding: Finding, verdict: Verdict) -> bool:
     """The comparison that failed was reached on the fixed release, and held or was refused on purpose."""
-    reached = (verdict.compared or verdict.refusals) and all(f.property == finding.property for f in verdict.failures)
+    reached = (verdict.compared or verdict.has(Kind.REFUSED)) and all(
+        f.property == finding.property for f in verdict.failures
+    )
     return bool(reached) and all(failure.signature() != finding.signature() for failure in verdict.failures)
 
 
@@ -57,9 +61,11 @@ def own_coverage_check(key: str) -> Iterator[str]:
         return
     from harness.engine.sandbox import quieten
     from harness.engine.session import Session
+    from harness.models.origins import ModelOrigin
 
     quieten()
-    origin = Session(Options(no_known=True)).origin(key)
+    origin = Session(Options(no_known=True)).architectures.origin(key)
+    assert isinstance(origin, ModelOrigin)
     case = origin.space(0).case({}).model_copy(update={"loader": "boot"})
     bridge = origin.wrap(origin.build(case), case)
     summary = run_coverage_checks(bridge, origin.build(case), lambda: origin.wrap(origin.build(case), case), "abcdefgh")

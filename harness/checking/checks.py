@@ -1,4 +1,4 @@
-"""The `check` that a property is given: it runs probes and records how they came out.
+"""The `check` that a property is given: it runs probes, and records one outcome for each.
 
 A probe is a small function of fixtures (attributes of the specimen) and literal arguments. It returns
 `(actual, expected)`, or `(actual, expected, terms)` for a sum. It uses only torch, transformers, TL and
@@ -7,11 +7,12 @@ other such functions, because its source becomes the reproducer.
 
 from __future__ import annotations
 
+import hashlib
 import inspect
-import math
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,20 +20,24 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from harness.checking.refusals import crash_site, missing_library, refusal
+from harness.checking import blame
+from harness.checking.excuses import Excuse
+from harness.checking.mismatch import mismatch
 from harness.checking.reproducer import Probe, script_for
 from harness.core.errors import one_line
-from harness.core.results import TOLERANCE, Failure, Verdict
+from harness.core.outcomes import TOLERANCE, Failure, Kind, Outcome, Signature, Verdict, condensed, without_layers
+from harness.core.refusals import Refusal
 from harness.models.specimen import Specimen
 from harness.models.standalone import comparable
-from harness.models.tolerance import constant_ratio, relative_error, size_of
+from harness.models.tolerance import relative_error, size_of
+from harness.models.traits import adapter_traits
 
-Excuse = Callable[[], str | None]
-Place = str | Callable[[], str | None] | None
+Text = str | Callable[[], str | None] | None
+"""Words, or a function that is asked for them only after a failure."""
 
 
 class Stop(Exception):
-    """Ends one property on one specimen; the verdict already says why."""
+    """Ends one property on one specimen; an outcome already says why."""
 
 
 def caching_keeps_output(bridge: Any, cached_logits: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,174 +50,171 @@ def _parameters(probe: Probe) -> tuple[str, ...]:
     return tuple(inspect.signature(probe).parameters)
 
 
+@dataclass(frozen=True)
+class _Call:
+    probe: Probe
+    arguments: dict[str, Any]
+    where: Text = None
+    unless: Excuse | None = None
+    hint: Text = None
+
+
 class Check:
-    def __init__(self, specimen: Specimen, name: str) -> None:
-        self._specimen, self._name = specimen, name
-        self.verdict = Verdict()
+    def __init__(self, specimen: Specimen, name: str, refusals: Sequence[Refusal]) -> None:
+        self._specimen, self._name, self._refusals = specimen, name, refusals
+        self._outcomes: list[Outcome] = []
+        self._hooks: dict[str, str | None] = {}
+        self._described: set[Signature] = set()
+        self._caching_is_neutral = False
+        self.hf_answers: dict[str, list[Tensor]] | None = None  # Set it to keep what each probe expected.
+
+    def verdict(self) -> Verdict:
+        return Verdict(condensed(self._outcomes), self._hooks)
 
     def __call__(
         self,
         probe: Probe,
         *,
-        where: Place = None,
+        where: Text = None,
         unless: Excuse | None = None,
-        may_refuse: bool = False,
+        hint: Text = None,
         exact: bool = False,
         **arguments: Any,
-    ) -> bool:
-        """Compare, record, and say whether the claim held. The property goes on either way.
+    ) -> Outcome:
+        """Compare, record the outcome and return it. The property goes on either way.
 
-        `where` names the place at fault. `unless` is asked only after a failure, and returns
-        a reason if HF itself does not satisfy the claim here.
+        `where` names the place at fault, and `hint` says what the wrong numbers are. `unless` is asked
+        only after a failure, and returns a reason if HF itself does not satisfy the claim here.
         """
+        call = _Call(probe, arguments, where, unless, hint)
         try:
-            actual, expected, *terms = self._call(probe, arguments)
+            actual, expected, *terms = self._run(call)
             actual, expected = torch.as_tensor(actual).detach(), torch.as_tensor(expected).detach()
             error = relative_error(actual, expected, *terms)
         except Stop:
             raise
         except Exception as crash:
-            self._crashed(probe, arguments, crash, where, unless, may_refuse)
-            return False
+            return self.record(self._crashed(call, crash))
+        if self.hf_answers is not None and any("hf" in name.split("_") for name in _parameters(probe)):
+            self.hf_answers.setdefault(probe.__name__, []).append(expected)
         tolerance = 0.0 if exact else TOLERANCE
         if error <= tolerance:
-            self.verdict.compared = True
-            self.verdict.error = max(self.verdict.error, error)
-            return True
-        if not self._excused(unless):
-            allowed = tolerance * size_of(expected.nan_to_num(0, 0, 0), *terms)
-            self._fail(probe, arguments, where, allowed, **_mismatch(actual, expected, error))
-        return False
+            return self.record(Outcome(Kind.HELD, error=error))
+        if reason := unless and unless():
+            return self.record(Outcome(Kind.EXCUSED, reason))
+        size = size_of(expected.nan_to_num(0, 0, 0), *terms)
+        kind, figures = mismatch(actual, expected, error, size)
+        return self.record(Outcome(Kind.FAILED, failure=self._failure(call, tolerance * size, kind, figures)))
 
-    def run(self, probe: Probe, *, may_refuse: bool = False, **arguments: Any) -> Any:
+    def run(self, probe: Probe, **arguments: Any) -> Any:
         """Return what `probe` returns. A crash or a refusal ends the property."""
+        call = _Call(probe, arguments)
         try:
-            return self._call(probe, arguments)
+            return self._run(call)
         except Stop:
             raise
         except Exception as crash:
-            self._crashed(probe, arguments, crash, None, None, may_refuse)
+            self.record(self._crashed(call, crash))
             raise Stop from crash
 
     def holds(self, probe: Probe, **arguments: Any) -> bool:
         """A trial comparison for narrowing a search. Only its success is recorded."""
         try:
-            error = relative_error(*self._call(probe, arguments))
+            error = relative_error(*self._run(_Call(probe, arguments)))
         except Stop:
             raise
         except Exception:  # The caller repeats the narrowed call through `check(...)`, which records it.
             return False
-        self.verdict.compared |= error <= TOLERANCE
-        return error <= TOLERANCE
+        return error <= TOLERANCE and bool(self.record(Outcome(Kind.HELD, error=error)))
 
     def passed(self) -> None:
         """Count a claim that has no two sides to compare, such as "it runs"."""
-        self.verdict.compared = True
+        self.record(Outcome(Kind.HELD))
 
     def note(self, reason: str) -> None:
         """Part of the claim does not apply."""
-        self.verdict.skipped = self.verdict.skipped or reason
+        self.record(Outcome(Kind.NOT_APPLICABLE, reason))
 
     def skip(self, reason: str) -> NoReturn:
         """The model structurally lacks what the claim is about."""
         self.note(reason)
         raise Stop
 
+    def account_for(self, hook: str, not_compared_because: str | None = None) -> None:
+        """For the report's list of hooks. A hook counts as compared if it was in any layer."""
+        if self._hooks.get(without_layers(hook), "") is not None:
+            self._hooks[without_layers(hook)] = not_compared_because
+
     def require_cache(self) -> None:
         """A cache is only evidence if caching is neutral; if not, the fault is `hook_neutrality`'s."""
-        shared = self._specimen.shared
-        if "caching" not in shared:
-            inner = Check(self._specimen, "hook_neutrality")
-            shared["caching"] = (inner(caching_keeps_output), inner.verdict)
-        neutral, verdict = shared["caching"]
-        if not neutral:
-            self.verdict.failures += verdict.failures
-            self.verdict.skipped = self.verdict.skipped or verdict.skipped
-            raise Stop
+        if not self._caching_is_neutral:
+            outcome = Check(self._specimen, "hook_neutrality", self._refusals)(caching_keeps_output)
+            if not outcome:
+                blocked = outcome.failure and self._name != "hook_neutrality"
+                self.record(replace(outcome, kind=Kind.BLOCKED) if blocked else outcome)
+                raise Stop
+            self._caching_is_neutral = True
 
-    def _call(self, probe: Probe, arguments: dict[str, Any]) -> Any:
-        fixtures = [name for name in _parameters(probe) if name not in arguments]
+    def record(self, outcome: Outcome) -> Outcome:
+        self._outcomes.append(outcome)
+        return outcome
+
+    def _run(self, call: _Call) -> Any:
+        fixtures = [name for name in _parameters(call.probe) if name not in call.arguments]
         if "cache" in fixtures:
             self.require_cache()
-        return probe(**{name: getattr(self._specimen, name) for name in fixtures}, **arguments)
+        return call.probe(**{name: getattr(self._specimen, name) for name in fixtures}, **call.arguments)
 
-    def _excused(self, unless: Excuse | None) -> bool:
-        reason = unless() if unless else None
-        if reason:
-            self.note(reason)
-        return bool(reason)
-
-    def _crashed(
-        self,
-        probe: Probe,
-        arguments: dict[str, Any],
-        crash: Exception,
-        where: Place,
-        unless: Excuse | None,
-        may_refuse: bool,
-    ) -> None:
-        if isinstance(crash, OSError) and crash.errno:  # A full disk is not TL's fault.
+    def _crashed(self, call: _Call, crash: Exception) -> Outcome:
+        specimen = self._specimen
+        if blame.is_machine_fault(crash):
             raise crash
-        if lack := missing_library(crash):
-            self.verdict.unavailable = lack
-            raise Stop from crash
-        if reason := _without_folders(refusal(crash, may_refuse) or ""):
-            self.note(f"TL refuses: {reason}")
-            self.verdict.refusals.append(reason)
-        elif not self._excused(unless):
-            site = crash_site(crash)
-            kind = type(crash).__name__ + (f" in {site.name}" if site else "")
-            detail = _without_folders(one_line(crash)) + (
-                f" ({Path(site.filename).name}:{site.lineno})" if site else ""
-            )
-            self._fail(probe, arguments, where if isinstance(where, str) else None, None, kind, detail=detail)
+        if lack := blame.missing_library(crash):
+            return Outcome(Kind.UNAVAILABLE, lack)
+        if refusal := blame.listed_refusal(
+            crash, self._refusals, lambda listed: listed.expects(specimen.case, specimen.mode, adapter_traits(specimen))
+        ):
+            return Outcome(Kind.REFUSED, refusal.reason, refusal=refusal.id)
+        if reason := call.unless and call.unless():
+            return Outcome(Kind.EXCUSED, reason)
+        site, exception, declined = blame.crash_site(crash), type(crash).__name__, blame.declines(crash)
+        detail = _without_folders(one_line(crash)) + (f" ({Path(site.file).name}:{site.line})" if site else "")
+        figures = {"detail": detail, "exception": exception, "declined": declined}
+        # Looking for the place or the hint would only crash again.
+        call = replace(call, where=call.where if isinstance(call.where, str) else None, hint=None)
+        failure = self._failure(call, None, exception + (f" in {site.function}" if site else ""), figures)
+        return Outcome(Kind.FAILED if self._name == "builds" and not declined else Kind.CRASHED, failure=failure)
 
-    def _fail(
-        self,
-        probe: Probe,
-        arguments: dict[str, Any],
-        where: Place,
-        allowed: float | None,
-        kind: str,
-        **more: Any,
-    ) -> None:
-        self.verdict.compared |= allowed is not None or self._name == "builds"  # Elsewhere a crash compares nothing.
+    def _failure(self, call: _Call, allowed: float | None, kind: str, figures: dict[str, Any]) -> Failure:
+        specimen, probe = self._specimen, call.probe
         failure = Failure(
             property=self._name,
             symptom=f"{probe.__name__}: {kind}",
-            mode=self._specimen.mode,
-            where=where() if callable(where) else where,
+            probe=probe.__name__,
+            mode=specimen.mode,
+            where=_words(call.where),
             claim=" ".join((inspect.getdoc(probe) or "").split()),
-            **more,
+            **figures,
         )
-        if all(failure.signature() != earlier.signature() for earlier in self.verdict.failures):
-            failure.script = script_for(self._specimen, probe, arguments, allowed)
-            self.verdict.failures.append(failure)
+        if failure.signature() not in self._described:  # Only the first of each signature is kept.
+            self._described.add(failure.signature())
+            failure.hint, failure.adapter = _words(call.hint), adapter_traits(specimen)
+            failure.trial = _trial(specimen, failure.signature())
+            failure.script = script_for(specimen, probe, call.arguments, allowed)
+        return failure
+
+
+def _words(text: Text) -> str | None:
+    return text() if callable(text) else text
+
+
+def _trial(specimen: Specimen, signature: Signature) -> str:
+    """Another transformers may build another model from the same case, so HF's output is part of the name."""
+    output = f"{float(specimen.hf_logits.abs().mean()):.2e}" if specimen.origin.has_model else ""
+    name = f"{specimen.case.model_dump_json(exclude_defaults=True)} {signature} {output}"
+    return hashlib.sha256(name.encode()).hexdigest()[:10]
 
 
 def _without_folders(message: str) -> str:
     """TL names a booted model by its temporary folder, which differs from run to run."""
     return re.sub(rf"{re.escape(tempfile.gettempdir())}/tmp\w+", "the checkpoint", message)
-
-
-def _mismatch(actual: Tensor, expected: Tensor, error: float) -> dict[str, Any]:
-    if actual.shape != expected.shape:
-        return {
-            "kind": "wrong shape",
-            "detail": f"shape {list(actual.shape)}, expected {list(expected.shape)}",
-        }
-    worst = (actual - expected).abs().nan_to_num(math.inf).flatten().topk(min(3, actual.numel())).indices
-
-    def shown(values: Tensor) -> list[float | str]:
-        return [float(f"{v:.6g}") if math.isfinite(v) else str(v) for v in values.flatten()[worst].tolist()]
-
-    values = {"actual": shown(actual), "expected": shown(expected)}
-    if math.isinf(error):
-        return values | {"kind": "not finite", "detail": "the values are not all finite"}
-    detail = f"relative error {error:.2g}"
-    return values | {
-        "kind": "wrong values",
-        "detail": detail,
-        "error": error,
-        "ratio": constant_ratio(actual, expected),
-    }

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
-import importlib.util
 import inspect
-import sys
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from harness.core.errors import UsageError, one_line
-from harness.core.results import Mode
+from harness.core.errors import UsageError
+from harness.core.modules import import_file
+from harness.core.outcomes import Mode
 
 if TYPE_CHECKING:
     from harness.checking.checks import Check
@@ -36,6 +33,15 @@ class Claim:
     modes: tuple[Mode, ...]
     needs: tuple[str, ...]
     needs_model: bool
+    cases: Literal["all", "few"]
+
+    @property
+    def file(self) -> Path:
+        return Path(inspect.getfile(self.body)).resolve()
+
+    @property
+    def group(self) -> str:
+        return self.file.parent.name if self.file.is_relative_to(PROPERTIES.resolve()) else "custom"
 
 
 def claim(
@@ -43,42 +49,36 @@ def claim(
     modes: Sequence[Mode] = ("raw", "compat"),
     needs: Sequence[str] = ("compat_invariance",),
     needs_model: bool = True,
+    cases: Literal["all", "few"] = "all",
 ) -> Callable[[Body], Claim]:
     """Declare `test_NAME(specimen, check)` as the property NAME.
 
     It runs once in each of `modes`, and only where the properties that it `needs` hold.
+    A property about TL's shared code needs only a `few` cases: those of the next smaller profile.
     """
 
     def declare(body: Body) -> Claim:
         text = " ".join((inspect.getdoc(body) or "").split())
-        return Claim(body.__name__.removeprefix("test_"), text, body, tuple(modes), tuple(needs), needs_model)
+        name = body.__name__.removeprefix("test_")
+        return Claim(name, text, body, tuple(modes), tuple(needs), needs_model, cases)
 
     return declare
 
 
-def import_file(path: Path, what: str) -> ModuleType:
-    if not path.is_file():
-        raise UsageError(f"the {what} file {path} does not exist")
-    name = f"lenscheck_{zlib.crc32(bytes(path.resolve())):x}"
-    if name in sys.modules:
-        return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path.resolve())
-    if spec is None or spec.loader is None:
-        raise UsageError(f"the {what} file {path} is not a .py file")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))  # Its neighbours import, as they would for a script.
-    try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        del sys.modules[name]
-        raise UsageError(f"the {what} file {path} does not import: {one_line(error)}") from error
-    return module
-
-
-def load_claims(plugins: Iterable[str] = ()) -> dict[str, Claim]:
+def load_claims(plugins: Iterable[str] = (), extra: Iterable[Claim] = ()) -> dict[str, Claim]:
     modules = [import_file(path, "property") for path in sorted(PROPERTIES.glob("*/test_*.py"))]
     modules += [import_file(Path(path), "plugin") for path in plugins]
-    return {v.name: v for module in modules for v in vars(module).values() if isinstance(v, Claim)}
+    claims: dict[str, Claim] = {}
+    for found in [*(v for module in modules for v in vars(module).values() if isinstance(v, Claim)), *extra]:
+        add_claim(claims, found)
+    return claims
+
+
+def add_claim(claims: dict[str, Claim], new: Claim) -> None:
+    """One file may be imported twice, by us and by pytest, but no property may take another's name."""
+    old = claims.setdefault(new.name, new)
+    if old.file != new.file:
+        raise UsageError(f"{new.file} defines the property {new.name}, as {old.file} does; give it another name")
 
 
 def select_claims(patterns: Sequence[str], claims: dict[str, Claim]) -> list[str]:
@@ -86,6 +86,7 @@ def select_claims(patterns: Sequence[str], claims: dict[str, Claim]) -> list[str
     for pattern in patterns or ["*"]:
         wanted = pattern.strip().lower().replace("-", "_")
         matches = [name for name in claims if fnmatch.fnmatch(name.lower(), wanted)]
+        matches = matches or [name for name, found in claims.items() if found.group == wanted]
         if not matches:
             nearest = ", ".join(difflib.get_close_matches(wanted, claims, n=3, cutoff=0))
             raise UsageError(f"no property matches {pattern!r}; nearest: {nearest}")

@@ -1,107 +1,146 @@
-"""Run some properties on one case. One model serves them all: every raw step, then every compatibility step."""
+"""Run some properties on one case. One model serves them all: every raw stage, then every compatibility stage."""
+
+from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from harness.checking import blame
 from harness.checking.checks import Check, Stop
 from harness.checking.claims import Claim
-from harness.checking.refusals import missing_library
 from harness.checking.reproducer import script_for
 from harness.core.case import Case
-from harness.core.errors import one_line
-from harness.core.results import Failure, Mode, Verdict
+from harness.core.errors import RejectedError, one_line
+from harness.core.outcomes import Failure, Kind, Mode, Outcome, Verdict, condensed
+from harness.core.refusals import Refusal
 from harness.models.origins import Origin
 from harness.models.specimen import Specimen
 
-Step = tuple[str, Mode]
-BUILDING_HF: Step = ("", "raw")
+Stage = tuple[str, Mode]
+"""One property in one mode."""
+
+BUILDING_HF: Stage = ("", "raw")
+_WRAPPING: Stage = ("builds", "raw")
 
 
-def steps_before(claims: dict[str, Claim], name: str, mode: Mode) -> list[Step]:
-    """The steps that must hold first, most basic first."""
-    steps: list[Step] = []
+def stages_before(claims: dict[str, Claim], name: str, mode: Mode) -> list[Stage]:
+    """The stages that must hold first, most basic first."""
+    stages: list[Stage] = []
     for need in claims[name].needs:
-        steps += steps_before(claims, need, mode)
-        steps += [(need, m) for m in claims[need].modes if m in ("raw", mode)]
+        stages += stages_before(claims, need, mode)
+        stages += [(need, m) for m in claims[need].modes if m in ("raw", mode)]
     if name == "builds" and mode == "compat":
-        steps.append(("builds", "raw"))
-    return sorted(dict.fromkeys(steps), key=lambda step: step[1] == "compat")
+        stages.append(_WRAPPING)
+    return sorted(dict.fromkeys(stages), key=lambda stage: stage[1] == "compat")
 
 
-def evaluate(
-    origin: Origin,
-    claims: dict[str, Claim],
-    case: Case,
-    names: Sequence[str],
-    fatal: dict[Step, str],
-    announce: Callable[[Step], None],
-) -> dict[str, Verdict]:
-    """`fatal` holds the steps that killed an earlier attempt, and how; they are not run again."""
-    announce(BUILDING_HF)
-    with torch.no_grad():
+@dataclass
+class Evaluation:
+    verdicts: dict[str, Verdict]
+    specimen: Specimen | None = None
+    hf_answers: dict[str, list[Tensor]] = field(default_factory=dict)  # By probe, if they were asked for.
+
+
+@dataclass
+class Evaluator:
+    origin: Origin
+    claims: dict[str, Claim]
+    refusals: Sequence[Refusal]
+    fatal: dict[Stage, str] = field(default_factory=dict)  # Stages that killed an earlier attempt, and how.
+    announce: Callable[[Stage], None] = lambda stage: None
+    patched_hf: bool = False  # Set once TL has patched an HF class. The process then must not serve another case.
+
+    def __call__(self, case: Case, names: Sequence[str], keep_answers: bool = False) -> Evaluation:
+        self.announce(BUILDING_HF)
+        with torch.no_grad():
+            try:
+                specimen = Specimen(self.origin, case)
+                if not self.origin.has_model:
+                    _require_adapter_takes_config(specimen)
+            except Exception as error:
+                return Evaluation(dict.fromkeys(names, _unbuilt(error)))
+            evaluation = Evaluation({}, specimen)
+            done = self._run_stages(specimen, names, evaluation.hf_answers if keep_answers else None)
+        specimen.notice_patches()
+        self.patched_hf |= specimen.was_patched
+        for name in names:
+            evaluation.verdicts[name] = _merged([done[name, mode] for mode in self._modes(name)], done.get(_WRAPPING))
+        return evaluation
+
+    def _modes(self, name: str) -> tuple[Mode, ...]:
+        return self.claims[name].modes if self.origin.has_model else ("raw",)
+
+    def _run_stages(
+        self, specimen: Specimen, names: Sequence[str], answers: dict[str, list[Tensor]] | None
+    ) -> dict[Stage, Verdict]:
+        def before(stage: Stage) -> list[Stage]:
+            return stages_before(self.claims, *stage) if self.origin.has_model else []
+
+        wanted = [(name, mode) for name in names for mode in self._modes(name)]
+        stages = dict.fromkeys(stage for goal in wanted for stage in [*before(goal), goal])
+        done: dict[Stage, Verdict] = {}
+        for stage in sorted(stages, key=lambda stage: stage[1] == "compat"):
+            name, mode = stage
+            if mode != specimen.mode:
+                specimen.enter_compatibility_mode()
+            obstacle = next((done[earlier] for earlier in before(stage) if _blocks(earlier, done[earlier])), None)
+            if obstacle is not None:
+                done[stage] = _blocked_by(obstacle)
+            elif stage in self.fatal:
+                done[stage] = Verdict((Outcome(Kind.FAILED, failure=_death(specimen, stage, self.fatal[stage])),))
+            else:
+                self.announce(stage)
+                done[stage] = self._run(specimen, self.claims[name], answers)
+                if name == "builds":
+                    specimen.notice_patches()
+        return done
+
+    def _run(self, specimen: Specimen, claim: Claim, answers: dict[str, list[Tensor]] | None) -> Verdict:
+        check = Check(specimen, claim.name, self.refusals)
+        check.hf_answers = answers
         try:
-            specimen = Specimen(origin, case)
-        except Exception as error:  # Only HF has run so far, or an adapter that has no real config.
-            lack = missing_library(error)
-            return dict.fromkeys(names, Verdict(unavailable=lack) if lack else Verdict(rejected=one_line(error)))
-        done = _run_steps(specimen, claims, names, fatal, announce)
-        verdicts = {name: _merged([done[name, mode] for mode in _modes(origin, claims[name])]) for name in names}
-        failing = [name for name in names if verdicts[name].failures]
-        if failing and not fatal and specimen.hf_contradicts_itself():
-            verdicts |= evaluate(origin, claims, case.plainly_loaded(), failing, fatal, announce)
-    return verdicts
+            with specimen.restoring_flags():
+                claim.body(specimen, check)
+        except Stop:
+            pass
+        except Exception:  # Calls into TL go through probes, so what escapes is our own fault.
+            check.record(Outcome(Kind.ERROR, traceback.format_exc(limit=-4)))
+        return check.verdict()
 
 
-def _modes(origin: Origin, claim: Claim) -> tuple[Mode, ...]:
-    return claim.modes if origin.has_model else ("raw",)
-
-
-def _run_steps(
-    specimen: Specimen,
-    claims: dict[str, Claim],
-    names: Sequence[str],
-    fatal: dict[Step, str],
-    announce: Callable[[Step], None],
-) -> dict[Step, Verdict]:
-    def before(step: Step) -> list[Step]:
-        return steps_before(claims, *step) if specimen.origin.has_model else []
-
-    wanted = [(name, mode) for name in names for mode in _modes(specimen.origin, claims[name])]
-    steps = dict.fromkeys(step for goal in wanted for step in [*before(goal), goal])
-    done: dict[Step, Verdict] = {}
-    for step in sorted(steps, key=lambda step: step[1] == "compat"):
-        name, mode = step
-        if mode != specimen.mode:
-            specimen.enter_compatibility_mode()
-        obstacle = next((done[s] for s in before(step) if _blocks(s, done[s])), None)
-        if obstacle is not None:
-            done[step] = obstacle.model_copy(update={"compared": False, "error": 0.0})
-        elif step in fatal:
-            done[step] = Verdict(failures=[_death(specimen, step, fatal[step])], compared=True)
-        else:
-            announce(step)
-            done[step] = _run(specimen, claims[name])
-    return done
-
-
-def _blocks(step: Step, verdict: Verdict) -> bool:
-    refused = step[0] == "builds" and not verdict.compared
-    return bool(verdict.failures or verdict.unavailable or verdict.harness_error or refused)
-
-
-def _run(specimen: Specimen, claim: Claim) -> Verdict:
-    check = Check(specimen, claim.name)
+def _require_adapter_takes_config(specimen: Specimen) -> None:
+    """Any other crash comes again inside the probe that asks for the adapter, and is a finding there."""
     try:
-        with specimen.restoring_flags():
-            claim.body(specimen, check)
-    except Stop:
-        pass
-    except Exception:  # Calls into TL go through probes, so what escapes is our own fault.
-        check.verdict.harness_error = traceback.format_exc(limit=-4)
-    return check.verdict
+        specimen.adapter  # noqa: B018
+    except Exception as error:
+        if blame.wants_real_config(error):
+            raise RejectedError(one_line(error)) from error
+
+
+def _unbuilt(error: Exception) -> Verdict:
+    """TL has not run yet."""
+    if isinstance(error, RejectedError):
+        return Verdict.of(Kind.REJECTED, str(error))
+    if lack := blame.missing_library(error):
+        return Verdict.of(Kind.UNAVAILABLE, lack)
+    if blame.is_our_fault(error):
+        return Verdict.of(Kind.ERROR, traceback.format_exc(limit=-4))
+    return Verdict.of(Kind.REJECTED, one_line(error))
+
+
+def _blocks(stage: Stage, verdict: Verdict) -> bool:
+    return bool(verdict.failures) or not verdict.ran or (stage[0] == "builds" and not verdict.compared)
+
+
+def _blocked_by(obstacle: Verdict) -> Verdict:
+    causes = [outcome for outcome in obstacle.outcomes if outcome.kind is not Kind.HELD]
+    blocking = [replace(outcome, kind=Kind.BLOCKED) for outcome in causes if outcome.failure]
+    return Verdict(tuple(blocking or causes))
 
 
 def survives(bridge: Any, x: Any, kw: dict[str, Any]) -> None:
@@ -110,27 +149,24 @@ def survives(bridge: Any, x: Any, kw: dict[str, Any]) -> None:
     bridge.run_with_cache(x, **kw)
 
 
-def _death(specimen: Specimen, step: Step, how: str) -> Failure:
+def _death(specimen: Specimen, stage: Stage, how: str) -> Failure:
     return Failure(
-        property=step[0],
-        mode=step[1],
+        property=stage[0],
+        mode=stage[1],
         symptom=f"survives: {how}",
+        probe=survives.__name__,
         claim=str(survives.__doc__),
-        detail=f"the process {how} while checking {step[0]}",
+        detail=f"the process {how} while checking {stage[0]}",
         fatal=True,
         script=script_for(specimen, survives, {}, None) if specimen.origin.has_model else "",
     )
 
 
-def _merged(verdicts: list[Verdict]) -> Verdict:
-    failures = {failure.signature(): failure for verdict in reversed(verdicts) for failure in verdict.failures}
-    return Verdict(
-        failures=list(failures.values()),
-        refusals=[reason for verdict in verdicts for reason in verdict.refusals],
-        compared=any(verdict.compared for verdict in verdicts),
-        error=max(verdict.error for verdict in verdicts),
-        **{
-            field: next(filter(None, (getattr(verdict, field) for verdict in verdicts)), None)
-            for field in ("skipped", "unavailable", "harness_error")
-        },
-    )
+def _merged(by_mode: list[Verdict], wrapping: Verdict | None) -> Verdict:
+    hooks: dict[str, str | None] = {}
+    for verdict in by_mode:
+        hooks |= {hook: why for hook, why in verdict.hooks.items() if hooks.get(hook, "") is not None}
+    declined = [] if wrapping is None else wrapping.reasons(Kind.REFUSED)
+    declined += [] if wrapping is None else [failure.detail for failure in wrapping.failures if failure.declined]
+    outcomes = condensed(outcome for verdict in by_mode for outcome in verdict.outcomes)
+    return Verdict(outcomes, hooks, unwrapped=next(iter(declined), None))

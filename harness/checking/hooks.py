@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from harness.checking.checks import Check
-from harness.core.results import without_layers
+from harness.core.outcomes import without_layers
 from harness.models.specimen import Specimen
 from harness.models.standalone import wave
 
@@ -35,7 +35,7 @@ def offered_hooks(specimen: Specimen, check: Check) -> list[str]:
     """Switch on the case's gated hooks until the property ends, and name every hook that may be used."""
     specimen.logits  # noqa: B018  The baseline must be taken with the gates still shut.
     for flag in specimen.case.hook_flags:
-        if check(switching_on, flag=flag, where=flag, may_refuse=True):
+        if check(switching_on, flag=flag, where=flag):
             specimen.flags.append(flag)
     names = {id(point): name for name, point in reversed(specimen.bridge.hook_dict.items())}
     shut = tuple(suffix for suffix, flag in _GATES.items() if flag not in specimen.flags)
@@ -50,13 +50,13 @@ def by_kind(hooks: list[str]) -> dict[str, list[str]]:
     return kinds
 
 
-def culprits(hooks: list[str], holds: Callable[[list[str]], bool]) -> Iterator[tuple[list[str], list[str]]]:
-    """For each family of hooks (such as every `hook_scale`) on which `holds` fails: its first guilty kind, and it."""
+def culprits(hooks: list[str], holds: Callable[[list[str]], bool]) -> Iterator[list[str]]:
+    """For each family of hooks (such as every `hook_scale`) on which `holds` fails: its first guilty kind."""
     families: dict[str, list[str]] = {}
     for hook in hooks:
         families.setdefault(hook.rpartition(".")[2], []).append(hook)
     for family in _bisect(list(families.values()), holds):
-        yield next((kind for kind in by_kind(family).values() if not holds(kind)), family), family
+        yield next((kind for kind in by_kind(family).values() if not holds(kind)), family)
 
 
 def _bisect(groups: list[list[str]], holds: Callable[[list[str]], bool]) -> list[list[str]]:

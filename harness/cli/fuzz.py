@@ -9,7 +9,7 @@ import textwrap
 from harness.cli.progress import Ticker
 from harness.core.errors import UsageError
 from harness.core.options import Options, add_options, add_workers, seconds
-from harness.core.results import ArchitectureReport, Coverage, Finding, Report, Result
+from harness.core.results import ArchitectureReport, Coverage, Finding, Report, Result, Survey
 from harness.engine import tasks
 from harness.engine.fuzzing import Schedule
 from harness.engine.merging import merged_turns
@@ -72,7 +72,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return report.exit_status()
 
 
-def _retry_saved(pool: Pool, options: Options, survey: tasks.Survey) -> list[ArchitectureReport]:
+def _retry_saved(pool: Pool, options: Options, survey: Survey) -> list[ArchitectureReport]:
     """Saved failures go first. Those that still fail are findings of this run too."""
     findings: list[Finding] = []
     for path in sorted((options.output_folder() / "findings").glob("*.json")):
@@ -88,7 +88,7 @@ def _retry_saved(pool: Pool, options: Options, survey: tasks.Survey) -> list[Arc
     verdicts = pool.call(tasks.run_cases, options, [(finding.case, finding.property) for finding in findings])
     ledger, outcomes = ledger_for(options), []
     for finding, verdict in zip(findings, verdicts, strict=True):
-        if failure := saved.recurrence(finding, verdict):
+        if failure := verdict.recurrence(finding):
             known = ledger.entry_for(finding.case, failure)
             result = Result(
                 architecture=finding.architecture,

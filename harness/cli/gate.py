@@ -10,8 +10,9 @@ from pathlib import Path
 
 from harness.cli.progress import Ticker
 from harness.core.errors import UsageError
+from harness.core.files import require_apart
 from harness.core.options import Options, add_options, add_workers
-from harness.core.results import ArchitectureReport, Gate
+from harness.core.results import ArchitectureReport, Gate, Report
 from harness.engine import tasks
 from harness.engine.pool import Pool, events
 from harness.engine.recorder import Recorder
@@ -22,7 +23,7 @@ from harness.gate.changes import changed_files
 from harness.gate.comparison import Side, compare
 from harness.gate.selection import select
 from harness.reports import markdown, terminal, wording
-from harness.reports.outputs import add_outputs, write_outputs
+from harness.reports.outputs import add_outputs, output_paths, write_outputs
 
 BASE, HEAD = 0, 1
 
@@ -38,6 +39,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     options = Options.parsed(arguments)
+    require_apart(options.input_files(), [options.json, *output_paths(arguments)])
+    try:
+        return _gate(arguments, options)
+    except (Exception, KeyboardInterrupt) as error:  # The last run's green comment must not be posted for this one.
+        if not arguments.dry_run:
+            _publish(arguments, Report(results=[], problems=[str(error) or type(error).__name__]))
+        raise
+
+
+def _gate(arguments: argparse.Namespace, options: Options) -> int:
     if options.adapter:
         raise UsageError("the gate compares two TransformerLens trees; use `lenscheck run` or `fuzz` with --adapter")
     if arguments.lenscheck_out is None:  # The checkout stays untouched.
@@ -58,11 +69,15 @@ def execute(arguments: argparse.Namespace) -> int:
     report = recorder.report()
     print(terminal.summary(report))
     recorder.write(report)
+    _publish(arguments, report)
+    return report.exit_status()
+
+
+def _publish(arguments: argparse.Namespace, report: Report) -> None:
     write_outputs(arguments, report)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with open(summary, "a", encoding="utf-8") as file:
             file.write("" if summary == str(arguments.markdown) else markdown.render(report))
-    return report.exit_status()
 
 
 def _run(arguments: argparse.Namespace, options: Options, recorder: Recorder, base: Path, head: Path) -> None:
@@ -81,15 +96,16 @@ def _run(arguments: argparse.Namespace, options: Options, recorder: Recorder, ba
         surveys = {event.tag: event.value for event in events(*pools) if not event.done}
         before, after = surveys[BASE].adapters, surveys[HEAD].adapters
         selection = select(changed, base, head, before, after)
-        recorder.environment = surveys[HEAD].environment
+        named: list[str] = []
         if options.arch:
-            chosen, recorder.named = head_pool.call(tasks.match_architectures, options.arch, list(before | after))
+            chosen, named = head_pool.call(tasks.match_architectures, options.arch, list(before | after))
             selection = {key: selection.get(key, "named with --arch") for key in chosen}
         keys = share(selection, *options.shard) if options.shard else dearest_first(selection)
         assert recorder.gate is not None
         recorder.gate.selection = {key: selection[key] for key in sorted(keys)}
-        print(wording.header(recorder.environment), *wording.selection(recorder.gate), sep="\n", flush=True)
+        print(wording.header(surveys[HEAD].environment), *wording.selection(recorder.gate), sep="\n", flush=True)
         if not arguments.dry_run:
+            recorder.begin(surveys[HEAD].model_copy(update={"named": named}))
             with Ticker(len(keys)) as ticker:
                 for outcome in _compare_sides(pools, each_side, keys, dict.fromkeys(after.keys() - before, ledger)):
                     ticker.found(recorder.add(outcome))

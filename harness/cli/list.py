@@ -4,6 +4,7 @@ import argparse
 import json
 from collections.abc import Iterator
 
+from harness.core.errors import UnavailableError
 from harness.core.options import Options, add_options
 from harness.reports import wording
 
@@ -18,24 +19,25 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _listing(options: Options) -> Iterator[str]:
-    from harness.engine.session import Session, UnavailableError, environment
+    from harness.engine.session import Session
     from harness.models import catalog
-    from harness.models.registry import registered
+    from harness.models.environment import environment
 
     session = Session(options)
+    architectures = session.architectures
     yield wording.header(environment())
-    yield f"\nArchitectures ({len(session.selected)})"
-    for key in sorted(session.selected):
-        name = catalog.class_name_for(key, session.adapters)
+    yield f"\nArchitectures ({len(architectures.selected)})"
+    for key in sorted(architectures.selected):
+        name = catalog.class_name_for(key, architectures.adapters)
         built_from = "TL's own model" if key == catalog.NATIVE else name or "needs --remote-code"
         yield f"  {key:<45}{catalog.shipped()[key] if name == key else built_from}"
     yield f"\nProperties ({len(session.properties)})"
     for name in session.properties:
         yield f"  {name:<21}{session.claims[name].text}"
-    for key in session.selected if options.arch or options.config else ():
+    for key in architectures.selected if options.arch or options.config else ():
         try:
-            with registered(key, session.adapters[key]):
-                space = session.space(session.origin(key), options.seed)
+            with architectures.opened(key) as origin:
+                space = architectures.space(origin, options.seed)
         except UnavailableError as error:
             yield f"\n{key}: {error}"
             continue

@@ -5,7 +5,8 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from harness.core.results import WORST_FIRST, ArchitectureReport, Finding
+from harness.core.outcomes import WORST_FIRST
+from harness.core.results import ArchitectureReport, Finding
 from harness.reports import wording
 from harness.reports.terminal import printable
 

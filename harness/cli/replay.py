@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness.core.errors import UsageError
 from harness.core.options import Options, add_options
+from harness.core.outcomes import WAYS_OUT
 from harness.engine import tasks
 from harness.engine.pool import Pool
 from harness.findings import saved
@@ -29,10 +30,10 @@ def execute(arguments: argparse.Namespace) -> int:
         (verdict,) = pool.call(tasks.run_cases, options, [(finding.case, finding.property)])
     saved.require_ran(verdict)
     if not verdict.failures:
-        how = "" if verdict.compared else f" ({verdict.skipped})"
+        how = "" if verdict.compared else f" ({'; '.join(verdict.reasons(*WAYS_OUT))})"
         print(terminal.printable(f"fixed: {wording.title(finding)}{how}"))
         return 0
-    same = saved.recurrence(finding, verdict)
+    same = verdict.recurrence(finding)
     print("still failing:" if same else "still failing, in another way:")
     for failure in [same] if same else verdict.failures:
         print(terminal.finding_text(finding.model_copy(update=dict(failure)), []))

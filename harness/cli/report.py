@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from harness.core.files import read_model, write_text
+from harness.core.files import read_model, require_apart, write_text
 from harness.core.options import add_options
 from harness.core.results import Report
 from harness.engine.merging import merged_reports
 from harness.reports import markdown, wording
-from harness.reports.outputs import WRITERS, add_outputs, write_outputs
+from harness.reports.outputs import add_outputs, output_paths, write_outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,11 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    require_apart(arguments.reports, [arguments.lenscheck_json, *output_paths(arguments)])
     report = merged_reports([read_model(path, Report, "JSON report") for path in arguments.reports])
     write_outputs(arguments, report)
     if arguments.lenscheck_json:
         write_text(Path(arguments.lenscheck_json), report.model_dump_json(indent=1) + "\n")
-    if arguments.lenscheck_json or any(getattr(arguments, name) for name in WRITERS):
+    if arguments.lenscheck_json or any(output_paths(arguments)):
         print(wording.tally(report), wording.verdict(report), sep="\n")
     else:
         print(markdown.render(report), end="")

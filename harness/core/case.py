@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 ATTENTION = "_attn_implementation"
 
+Precision = Literal["float32", "float64"]  # Each is the name of a torch dtype.
 HookFlag = Literal["use_attn_result", "use_hook_mlp_in", "use_attn_in", "use_split_qkv_input"]
 ProcessingFlag = Literal[
     "no_processing",
@@ -33,9 +34,9 @@ class Media(Frozen):
 class Case(Frozen):
     architecture: str
     config: dict[str, Any]
-    weight_seed: int = Field(0, ge=0, lt=2**32)
-    batch: int = Field(2, ge=1, le=64)
-    length: int = Field(5, ge=1, le=1024)
+    weight_seed: int = Field(default=0, ge=0, lt=2**32)
+    batch: int = Field(default=2, ge=1, le=64)
+    length: int = Field(default=5, ge=1, le=1024)
     media: Media | None = None
     loader: Literal["module", "boot", "adapter"] = "module"  # "adapter": no model, only TL's adapter.
     final_norm: Literal["drawn", "identity"] = "drawn"
@@ -44,7 +45,7 @@ class Case(Frozen):
     edit: Literal["returned", "in_place"] = "returned"
     padding: Literal["left", "right"] = "right"
     position: int = -1
-    dtype: Literal["float32", "float64"] = "float32"
+    dtype: Precision = "float32"
     nudge: float = 0.0  # Relative noise on the weights; it breaks routing ties.
 
     @field_validator("config")

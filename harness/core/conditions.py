@@ -1,71 +1,152 @@
-"""Ledger conditions: comparisons such as `num_key_value_heads < num_attention_heads`. They are never executed."""
+"""Conditions on a case, such as `num_key_value_heads < num_attention_heads`. They are parsed, never executed."""
 
-import contextlib
+import ast
+import fnmatch
 import json
 import math
 import operator
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Annotated, Any
 
-_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<=": operator.le,
-    ">=": operator.ge,
-    "<": operator.lt,
-    ">": operator.gt,
-    "has": operator.contains,
-    "lacks": lambda items, item: item not in items,
-    "in": lambda item, items: item in items,
+from pydantic import AfterValidator, Field
+
+from harness.core.case import Case, Frozen
+from harness.core.outcomes import TOLERANCE, Mode
+
+_TOKEN = re.compile(r'(?P<text>"(?:\\.|[^"\\])*")|(?P<number>\d[\w.]*)|(?P<word>[A-Za-z_][\w.]*)')
+# Python has no `has` or `lacks`, so they borrow the syntax of `is` and `is not`.
+_WORDS = {"and": "and", "or": "or", "in": "in", "has": "is", "lacks": "is not"}
+_CONSTANTS = {"true": "True", "false": "False", "null": "None", "none": "None"}
+_ARITHMETIC: dict[type, Callable[[float, float], float]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Mod: operator.mod,
+    ast.Pow: math.pow,
 }
-_NAME = r"[A-Za-z_][\w.]*"
-_PRODUCT = rf"{_NAME}(?:\s*\*\s*(?:{_NAME}|\d+))*"
-_COMPARISON = re.compile(rf"\s*({_PRODUCT})\s*(==|!=|<=|>=|<|>|(?<=\s)(?:has|lacks|in)\s)\s*(.+?)\s*")
-_OUTSIDE_QUOTES = r'(?=(?:[^"]*"[^"]*")*[^"]*$)'
-_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 
 
-def _parse(comparison: str) -> tuple[str, str, str]:
-    match = _COMPARISON.fullmatch(comparison)
-    if not match:
-        raise ValueError(f"{comparison!r} is not NAME OPERATOR VALUE with one of {' '.join(_OPERATORS)}")
-    left, sign, right = match.groups()
+def _equal(left: Any, right: Any) -> bool:
+    if isinstance(left, float) and isinstance(right, float):  # One of them may have been measured.
+        return math.isclose(left, right, rel_tol=TOLERANCE)
+    return left == right
+
+
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Eq: _equal,
+    ast.NotEq: lambda left, right: not _equal(left, right),
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.contains,
+    ast.IsNot: lambda items, item: item not in items,
+    ast.In: lambda item, items: item in items,
+}
+
+
+@cache
+def _parse(clause: str) -> tuple[ast.expr, dict[str, str]]:
+    """The tree, and the field that each of its names stands for: a field's name need not be a Python name."""
+    fields: dict[str, str] = {}
+
+    def as_python(token: re.Match[str]) -> str:
+        if token["text"]:
+            return repr(json.loads(token["text"]))
+        if spelled := token["number"] or _WORDS.get(token["word"]) or _CONSTANTS.get(token["word"].lower()):
+            return spelled
+        fields[name := f"field{len(fields)}"] = token["word"]
+        return name
+
     try:
-        _value(right, defaultdict(int))
-    except ValueError:
-        raise ValueError(f"{right} in {comparison!r} is neither a field name nor a JSON value") from None
-    return left, sign.strip(), right
+        tree = ast.parse(f"({_TOKEN.sub(as_python, clause)}\n)", mode="eval").body
+        _require_condition(tree)
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        operators = "== != < <= > >= has lacks in"
+        raise ValueError(f"{clause!r} is not NAME OPERATOR VALUE with one of {operators}, joined by and, or") from None
+    return tree, fields
 
 
-def _value(text: str, facts: Mapping[str, Any]) -> Any:
-    if text.lower() in _CONSTANTS:
-        return _CONSTANTS[text.lower()]
-    if not re.fullmatch(_PRODUCT, text):
-        return json.loads(text)
-    factors = [int(name) if name.isdigit() else facts[name] for name in re.split(r"\s*\*\s*", text)]
-    return factors[0] if len(factors) == 1 else math.prod(map(float, factors))
+def _require_condition(node: ast.expr) -> None:
+    if isinstance(node, ast.BoolOp):
+        for part in node.values:
+            _require_condition(part)
+    elif isinstance(node, ast.Compare) and len(node.ops) == 1:
+        _require_value(node.left)
+        _require_value(node.comparators[0])
+    else:
+        raise ValueError
 
 
-def _alternatives(clause: str) -> list[list[tuple[str, str, str]]]:
-    """`and` binds tighter than `or`."""
-    return [
-        [_parse(comparison) for comparison in re.split(rf"\s+and\s+{_OUTSIDE_QUOTES}", alternative)]
-        for alternative in re.split(rf"\s+or\s+{_OUTSIDE_QUOTES}", clause)
-    ]
+def _require_value(node: ast.expr) -> None:
+    if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
+        _require_value(node.left)
+        _require_value(node.right)
+    elif not isinstance(node, ast.Name):
+        ast.literal_eval(node)
 
 
-def validate(clause: str) -> None:
-    _alternatives(clause)
+def _value(node: ast.expr, lookup: Callable[[str], Any]) -> Any:
+    if isinstance(node, ast.BinOp):
+        return _ARITHMETIC[type(node.op)](float(_value(node.left, lookup)), float(_value(node.right, lookup)))
+    return lookup(node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)
 
 
-def holds(clause: str, facts: dict[str, Any]) -> bool:
-    """A name that the case lacks makes its comparison false, so a typo cannot widen an entry."""
-    # A bare name also means the language model's field of a multimodal config.
-    facts = facts | {name.removeprefix("text_config."): value for name, value in facts.items() if "." in name}
-    for comparisons in _alternatives(clause):
-        with contextlib.suppress(KeyError, TypeError, ValueError):  # Also for null < 3.
-            if all(_OPERATORS[sign](_value(left, facts), _value(right, facts)) for left, sign, right in comparisons):
-                return True
-    return False
+def _is_true(node: ast.expr, lookup: Callable[[str], Any]) -> bool:
+    if isinstance(node, ast.BoolOp):
+        return (all if isinstance(node.op, ast.And) else any)(_is_true(part, lookup) for part in node.values)
+    assert isinstance(node, ast.Compare)
+    try:
+        return bool(_COMPARISONS[type(node.ops[0])](_value(node.left, lookup), _value(node.comparators[0], lookup)))
+    except (KeyError, TypeError, ValueError, ArithmeticError):  # A field that the case lacks, or null < 3.
+        return False
+
+
+def validate(clause: str) -> str:
+    _parse(clause)
+    return clause
+
+
+def names_in(clauses: Iterable[str]) -> set[str]:
+    return {name for clause in clauses for name in _parse(clause)[1].values()}
+
+
+def holds(clause: str, facts: Mapping[str, Any]) -> bool:
+    """A comparison with a field that the case lacks is false."""
+    tree, fields = _parse(clause)
+
+    def lookup(name: str) -> Any:
+        # A bare name also means the language model's field of a multimodal config.
+        nested = f"text_config.{fields[name]}"
+        return facts[nested if nested in facts else fields[name]]
+
+    return _is_true(tree, lookup)
+
+
+def matches_any(text: str, globs: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(text.lower(), glob.lower()) for glob in globs)
+
+
+Clause = Annotated[str, AfterValidator(validate)]
+
+
+class Conditional(Frozen):
+    """Reviewed data about TL that holds for some cases only."""
+
+    id: str
+    architectures: list[str] = Field(min_length=1)  # Globs.
+    when: list[Clause] = []  # All must hold.
+    unless: list[Clause] = []  # None may hold.
+
+    def expects(self, case: Case, mode: Mode, adapter: Mapping[str, Any]) -> bool:
+        if not matches_any(case.architecture, self.architectures):
+            return False
+        facts = facts_of(case, mode, adapter) if self.when or self.unless else {}
+        return all(holds(clause, facts) for clause in self.when) and not any(holds(c, facts) for c in self.unless)
+
+
+def facts_of(case: Case, mode: Mode, adapter: Mapping[str, Any]) -> dict[str, Any]:
+    return case.facts() | {"mode": mode} | {f"adapter.{name}": value for name, value in adapter.items()}

@@ -1,11 +1,14 @@
 """Reading what users saved, and writing without ever leaving half a file."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
+import shutil
+import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -57,12 +60,41 @@ def write_text(path: Path, text: str) -> None:
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+            if target.exists():
+                shutil.copymode(target, draft)
             os.replace(draft, target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
+
+
+def require_writable(path: Path) -> None:
+    """Fail before a long run rather than after it, and leave what is at `path` alone."""
+    try:
+        if path.is_dir():
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if path.is_file() or not path.exists():
+            path.resolve().parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+
+
+def require_apart(inputs: Iterable[Path | str | None], outputs: Iterable[Path | str | None]) -> None:
+    """No output may replace an input or another output, under any spelling or link."""
+    taken = {_identity(Path(path)): "is an input of this command" for path in inputs if path}
+    for path in map(Path, filter(None, outputs)):
+        if path.exists() and not path.is_file():  # A device such as /dev/stdout holds nothing to lose.
+            continue
+        if clash := taken.get(_identity(path)):
+            raise UsageError(f"{path} {clash}; give the output another name")
+        taken[_identity(path)] = "is named for two outputs"
+
+
+def _identity(path: Path) -> object:
+    return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path.resolve()
 
 
 @contextlib.contextmanager

@@ -41,6 +41,13 @@ class Options:
             chosen["profile"] = "smoke"
         return cls(**chosen)
 
+    def input_files(self) -> list[Path]:
+        """What the run reads, and so must never write."""
+        adapter_file = (self.adapter or "").rpartition(":")[0]
+        models = [self.config, self.checkpoint, *(text.partition("=")[2] for text in self.remote_code)]
+        paths = [Path(name).expanduser() for name in (self.known, adapter_file, *self.plugin, *models) if name]
+        return [file for path in paths for file in (path, path / "config.json")]
+
     def output_folder(self) -> Path:
         return Path(self.out)
 
@@ -69,7 +76,7 @@ def _workers(text: str) -> int:
 _REPEATED = {"action": "append"}
 _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "arch": ("architecture: a registry key, a model type or a glob (repeatable)", _REPEATED),
-    "property": ("property to check (repeatable; default: all)", _REPEATED),
+    "property": ("property or group of properties to check (repeatable; default: all)", _REPEATED),
     "profile": ("how hard to search (default: ci)", {"choices": PROFILES, "type": str.lower}),
     "seed": ("seed for every draw (default: 0)", {"type": int, "metavar": "N"}),
     "known": ("known-findings ledger to use instead of the packaged one", {"metavar": "FILE"}),

@@ -7,47 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from harness.core.case import Case
-
-TOLERANCE = 1e-4
-"""Largest accepted error, relative to the size of the compared terms. One rule for everything."""
-
-Status = Literal["passed", "failed", "known", "not_applicable", "unavailable", "error"]
-WORST_FIRST: tuple[Status, ...] = ("error", "failed", "known", "passed", "not_applicable", "unavailable")
-Mode = Literal["raw", "compat"]
-
-
-class Failure(BaseModel):
-    """One broken claim on one case."""
-
-    property: str  # The property at fault. Under any other property this failure is what blocks it.
-    symptom: str  # Stable across cases: no sizes, values or layer numbers.
-    mode: Mode = "raw"
-    where: str | None = None  # The first hook at which TL and HF part, or the hook or accessor at fault.
-    claim: str = ""
-    detail: str = ""
-    error: float | None = None  # None unless two finite tensors were compared.
-    expected: list[float | str] = []  # A few values around the worst element.
-    actual: list[float | str] = []
-    ratio: float | None = None  # actual / expected, when that is constant.
-    fatal: bool = False  # The process died, hung or ran out of memory.
-    script: str = ""
-
-    def signature(self) -> tuple[str, str, str]:
-        """Equal for two failures that look like the same fault."""
-        return self.property, self.symptom, without_layers(self.where or "")
-
-
-class Verdict(BaseModel):
-    """One property on one case."""
-
-    failures: list[Failure] = []
-    compared: bool = False
-    error: float = 0.0  # The largest error among the comparisons that held.
-    skipped: str | None = None  # Why some or all of the claim does not apply.
-    refusals: list[str] = []  # TL's explanations for what it declined.
-    rejected: str | None = None  # HF itself cannot build or run the case.
-    unavailable: str | None = None  # This environment lacks something.
-    harness_error: str | None = None
+from harness.core.outcomes import TOLERANCE, Failure, Kind, Status, Verdict
 
 
 class Finding(Failure):
@@ -78,13 +38,25 @@ class SavedCase(BaseModel):
     finding: Finding
 
 
+class SetAside(BaseModel):
+    """Cases in which a comparison ended for this reason, without passing or failing."""
+
+    kind: Kind
+    reason: str
+    cases: int
+
+
 class Result(BaseModel):
+    """One property on one architecture: a cell of the report."""
+
     architecture: str
     property: str
     status: Status
     reason: str | None = None
     examples: int = 0  # Distinct real models on which the comparison was really made.
     max_error: float | None = None  # The largest error among the comparisons that held.
+    set_aside: list[SetAside] = []
+    set_aside_cases: dict[Kind, int] = {}  # A case with several reasons of one kind counts once here.
     findings: list[Finding] = []
     blocked_by: list[Finding] = []  # Other properties' findings that blocked cases without deciding the status.
     fixed: list[Finding] = []  # From the gate: the base's findings that the head no longer has.
@@ -92,6 +64,13 @@ class Result(BaseModel):
 
     def present(self) -> list[Finding]:
         return self.findings + self.blocked_by
+
+
+class HookCoverage(BaseModel):
+    """Hooks are named with `N` for the layer."""
+
+    compared: list[str] = []
+    not_compared: dict[str, str] = {}  # Hook -> why.
 
 
 class Coverage(BaseModel):
@@ -106,6 +85,8 @@ class Coverage(BaseModel):
     unmoved_knobs: list[str] = []
     undrawn_fields: list[str] = []  # Config fields that no rule knows how to draw.
     refusals: list[str] = []  # What TL declined on purpose, in its own words.
+    never_wrapped: str | None = None  # Why TL declined every case, if it did.
+    hooks: dict[str, HookCoverage] = {}  # By property.
     stale_entries: list[str] = []  # Ledger entries whose pinned case no longer fails.
 
 
@@ -120,6 +101,21 @@ class ArchitectureReport(BaseModel):
 class Environment(BaseModel):
     versions: dict[str, str] = {}  # Package name -> version.
     transformer_lens_folder: str = ""
+
+
+class PropertyInfo(BaseModel):
+    group: str
+    claim: str
+
+
+class Survey(BaseModel):
+    """What the imported TransformerLens offers, and what the options select of it."""
+
+    environment: Environment
+    selected: list[str]  # Dearest first.
+    named: list[str]  # Asked for by exact name, so they must be compared.
+    properties: dict[str, PropertyInfo]
+    adapters: dict[str, list[str]]  # Every registry key -> "module:Class" of its adapter and the bases.
 
 
 class Shard(BaseModel):
@@ -143,6 +139,7 @@ class Report(BaseModel):
     partial: bool = False
     tolerance: float = TOLERANCE
     problems: list[str] = []  # Reasons, other than the results, why the check could not be made.
+    properties: dict[str, PropertyInfo] = {}
     results: list[Result]
     coverage: list[Coverage] = []
 
@@ -176,8 +173,3 @@ class Report(BaseModel):
         if self.obstacles():
             return 2
         return int(any(result.status == "failed" for result in self.results))
-
-
-def without_layers(hook: str) -> str:
-    """`blocks.1.attn.hook_z` -> `blocks.N.attn.hook_z`."""
-    return ".".join("N" if part.isdigit() else part for part in hook.split("."))

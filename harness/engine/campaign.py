@@ -1,23 +1,22 @@
-"""One architecture from start to finish: plan the rows, run every property's search, sum up."""
+"""One architecture from start to finish: run every property's search over the planned rows."""
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from harness.core.case import Case
-from harness.core.results import ArchitectureReport, Coverage, Finding, Result, Status, Verdict
-from harness.engine.search import Driver, Evaluator, Search
+from harness.core.outcomes import Kind, Verdict
+from harness.core.refusals import Refusal
+from harness.core.results import ArchitectureReport, Coverage, Finding, Result
+from harness.engine.cells import cell
+from harness.engine.driver import Driver, Evaluate
+from harness.engine.search import Search, Shrunk, Standing, least_row, without_triggers
 from harness.findings.ledger import Ledger
-from harness.models.origins import AdapterOnly, Origin
+from harness.models.origins import Origin
 from harness.space.knobs import Space
 from harness.space.scope import Row
-
-
-def unchecked(key: str, names: Sequence[str], status: Status, reason: str) -> ArchitectureReport:
-    results = [Result(architecture=key, property=name, status=status, reason=reason) for name in names]
-    return ArchitectureReport(results=results, coverage=Coverage(architecture=key))
 
 
 class Campaign:
@@ -26,64 +25,93 @@ class Campaign:
         origin: Origin,
         space: Space,
         names: Sequence[str],
-        checkable: Sequence[str],
-        evaluator: Evaluator,
+        evaluate: Evaluate,
         ledger: Ledger,
         requires: dict[str, str],
     ) -> None:
         self._origin, self._space, self._ledger, self._requires = origin, space, ledger, requires
-        self._driver = Driver(evaluator)
-        self._searches = {name: Search(name, space) for name in names}
-        self._active = {name: self._searches[name] for name in checkable}
+        self._driver = Driver(evaluate)
+        self._searches = {name: Search(name, space, ledger) for name in names}
         self._coverage = Coverage(architecture=origin.key, undrawn_fields=space.undrawn())
         self._planned: dict[str, list[tuple[Case, Verdict]]] = {name: [] for name in names}
-        self._moved: set[str] = set()
+        self._refused: list[Row] = []  # Triggers on which TL has been seen to refuse the model.
         self._started = time.monotonic()
 
-    def explore(self, rows: Iterable[Row], seconds: float) -> Iterator[ArchitectureReport]:
-        """Yield the results so far whenever there is a new finding."""
-        searches = self._active
-        for row in rows:
-            before = sum(len(search.found) for search in searches.values())
-            self._driver.run({name: search.explore(row, self._coverage.drawn) for name, search in searches.items()})
-            case = self._space.case(row)
-            verdicts = self._driver.recall(case)
-            for name in searches.keys() & verdicts.keys():
-                self._planned[name].append((case, verdicts[name]))
-            verdict = next(iter(verdicts.values()), None)
-            self._coverage.drawn += 1
-            if verdict and verdict.rejected and self._origin.has_model:
-                self._coverage.rejected += 1
-                self._coverage.rejection = self._coverage.rejection or verdict.rejected
-            elif verdict and not verdict.unavailable:
-                self._moved |= row.keys()
-            if sum(len(search.found) for search in searches.values()) > before:
-                yield self.outcome(finished=False)
-            if all(search.summary.unavailable and not search.models for search in searches.values()):
+    def explore(self, plan: Iterable[tuple[Row, Sequence[str]]], seconds: float) -> Iterator[ArchitectureReport]:
+        """Run each row for its properties. Yield the results so far whenever there is a new finding."""
+        for planned, names in plan:
+            for row in self._around_refusals(planned):
+                before = self._count_found()
+                self._run(row, names)
+                if self._count_found() > before:
+                    yield self.report(finished=False)
+            tallies = [self._searches[name].tally for name in names]
+            if all(tally.cases[Kind.UNAVAILABLE] and not tally.models for tally in tallies):
                 return
             if time.monotonic() - self._started > seconds:
                 return
 
-    def try_pinned_cases(self) -> None:
-        """Note the entries whose pinned case no longer shows their symptom."""
-        for entry in self._ledger.finding:
-            if entry.pinned.architecture == self._origin.key and set(entry.properties) <= self._active.keys():
-                verdicts = self._driver.verdicts(entry.pinned, entry.properties).values()
-                ran = not any(v.rejected or v.unavailable or v.harness_error for v in verdicts)
-                if ran and not any(entry.covers(entry.pinned, f) for v in verdicts for f in v.failures):
-                    self._coverage.stale_entries.append(entry.id)
+    def _count_found(self) -> int:
+        return sum(shrunk.standing is not Standing.KNOWN for s in self._searches.values() for shrunk in s.found)
 
-    def outcome(self, finished: bool = True) -> ArchitectureReport:
-        refusals = (r for planned in self._planned.values() for _, verdict in planned for r in verdict.refusals)
+    def _around_refusals(self, row: Row) -> Iterator[Row]:
+        """A refusal of the whole model is tried once, on its trigger alone. After that no case is spent on it."""
+        for refusal in (refusal for refusal in self._ledger.refusals() if refusal.whole_model):
+            expected = partial(self._expects, refusal)
+            while expected(row) and (trigger := least_row(row, expected)):
+                if trigger not in self._refused:
+                    if not self._driver.verdicts(self._space.case(trigger), ["builds"])["builds"].unwrapped:
+                        break  # This TL takes such a model, so it is checked like any other.
+                    self._refused.append(trigger)
+                    yield trigger
+                row = without_triggers(row, [trigger], self._coverage.drawn)
+        yield row
+
+    def _expects(self, refusal: Refusal, row: Row) -> bool:
+        return refusal.expects(self._space.case(row), "raw", {})
+
+    def _run(self, row: Row, names: Sequence[str]) -> None:
+        coverage, case = self._coverage, self._space.case(row)
+        returned = self._driver.run({name: self._searches[name].explore(row, coverage.drawn) for name in names})
+        verdicts = {name: verdict for name in names if (verdict := returned[name])}
+        for name, verdict in verdicts.items():
+            self._planned[name].append((case, verdict))
+        coverage.drawn += 1
+        rejections = [reason for verdict in verdicts.values() for reason in verdict.reasons(Kind.REJECTED)]
+        if rejections and self._origin.has_model:
+            coverage.rejected += 1
+            coverage.rejection = coverage.rejection or rejections[0]
+
+    def try_pinned_cases(self) -> None:
+        """An entry's pinned case may have stopped failing, or may now give another wrong answer."""
+        for entry in self._ledger.finding:
+            if entry.pinned.architecture == self._origin.key and set(entry.properties) <= self._searches.keys():
+                verdicts = self._driver.verdicts(entry.pinned, entry.properties).values()
+                alike = [f for verdict in verdicts for f in verdict.failures if entry.resembles(entry.pinned, f)]
+                if not alike and all(verdict.ran for verdict in verdicts):
+                    self._coverage.stale_entries.append(entry.id)
+                for failure in alike:
+                    found = self._searches[failure.property].found
+                    reported = {s.failure.signature() for s in found if s.standing is not Standing.KNOWN}
+                    if not self._ledger.entry_for(entry.pinned, failure) and failure.signature() not in reported:
+                        found.append(Shrunk({}, entry.pinned, failure, Standing.OTHER_NUMBERS))
+
+    def report(self, finished: bool = True) -> ArchitectureReport:
+        searches = self._searches.values()
+        moved = {knob for search in searches for knob in search.moved}
+        refusals = {reason for search in searches for kind, reason in search.tally.reasons if kind is Kind.REFUSED}
+        unwrapped = [verdict.unwrapped for planned in self._planned.values() for _, verdict in planned if verdict.ran]
         coverage = self._coverage.model_copy(
             update={
                 "seconds": round(time.monotonic() - self._started, 2),
-                "refusals": sorted({re.sub(r"\d+", "N", reason) for reason in refusals}),
-                "moved_knobs": sorted(self._moved),
-                "unmoved_knobs": sorted(self._space.knobs.keys() - self._moved),
+                "refusals": sorted(refusals),
+                "never_wrapped": unwrapped[0] if unwrapped and all(unwrapped) else None,
+                "hooks": {search.name: hooks for search in searches if (hooks := search.tally.hooks())},
+                "moved_knobs": sorted(moved),
+                "unmoved_knobs": sorted(self._space.knobs.keys() - moved),
             }
         )
-        results = [self._result(search) for search in self._searches.values()]
+        results = [cell(self._origin, s.name, s.tally, self._findings(s), self._planned[s.name]) for s in searches]
         crashes = {f.name(): f for r in results for f in r.blocked_by if f.is_new() and f.property == "builds"}
         if crashes and "builds" not in self._searches:  # Not asked for, but it must not pass in silence.
             key = self._origin.key
@@ -95,7 +123,9 @@ class Campaign:
         findings: dict[object, Finding] = {}
         for shrunk in search.found:
             config, settings = self._space.describe(shrunk.case)
-            known = self._ledger.entry_for(shrunk.case, shrunk.failure)
+            if "weights" not in shrunk.trigger:
+                settings.pop("weight_seed", None)
+            entry = self._ledger.lookalike(shrunk.case, shrunk.failure)
             finding = Finding(
                 **shrunk.failure.model_dump(),
                 architecture=self._origin.key,
@@ -103,56 +133,9 @@ class Campaign:
                 settings=settings,
                 case=shrunk.case,
                 requires=self._requires,
-                known=known,
+                known=entry.id if entry and shrunk.standing is Standing.KNOWN else None,
             )
-            findings.setdefault((finding.signature(), frozenset(shrunk.trigger), known), finding)
+            if entry and finding.known is None:
+                finding.hint = f"It looks like the known bug {entry.id}, but that one gives other numbers."
+            findings.setdefault((finding.signature(), frozenset(shrunk.trigger), finding.known), finding)
         return list(findings.values())
-
-    def _result(self, search: Search) -> Result:
-        findings, summary = self._findings(search), search.summary
-        examples = len(search.models) if self._origin.has_model else 0
-        examples = examples if self._origin.has_drawn_weights else min(examples, 1)
-        own = [finding for finding in findings if finding.property == search.name]
-        others = [finding for finding in findings if finding.property != search.name]
-        blockers = ", ".join(sorted({finding.property for finding in others}))
-        reason = f"{'partly ' if examples else ''}blocked by {blockers}" if others else None
-        # Wrong numbers upstream make this claim false too. A crash upstream only leaves less to compare.
-        inherited = [f for f in others if not examples or (f.is_new() and f.property != "builds")]
-        deciding = own if any(finding.is_new() for finding in own) else own + inherited
-        status: Status
-        if summary.harness_error:
-            status, reason = "error", summary.harness_error
-        elif any(finding.is_new() for finding in deciding):
-            status = "failed"
-        elif deciding:
-            status = "known"
-        elif examples:
-            status = "passed"
-            reason = f"partly unavailable: {summary.unavailable}" if summary.unavailable else reason
-        elif isinstance(self._origin, AdapterOnly):
-            held = f"; the adapter-only half held on {len(search.models)} configs" if search.models else ""
-            if summary.rejected and not search.models:
-                held = f"; the adapter-only half needs a real config ({summary.rejected})"
-            status, reason = "unavailable", self._origin.reason + held
-        elif summary.unavailable:
-            status, reason = ("unavailable", summary.unavailable)
-        elif summary.skipped:
-            status, reason = "not_applicable", summary.skipped
-        elif summary.rejected:
-            status, reason = (
-                "unavailable",
-                f"HF ran none of the drawn configs ({summary.rejected}); add a recipe",
-            )
-        else:
-            status, reason = "error", "the property neither compared anything nor said why not"
-        return Result(
-            architecture=self._origin.key,
-            property=search.name,
-            status=status,
-            reason=reason,
-            examples=examples,
-            max_error=summary.error if examples else None,
-            findings=deciding,
-            blocked_by=[finding for finding in others if finding not in deciding],
-            planned=self._planned[search.name],
-        )

@@ -3,10 +3,17 @@
 import itertools
 import time
 from collections.abc import Iterator
-
-from harness.engine.tasks import Turn
+from dataclasses import dataclass
 
 _SHORTEST_TURN, _LONGEST_TURN = 3.0, 60.0
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One slice of fuzzing."""
+
+    seed: int
+    seconds: float
 
 
 class Schedule:

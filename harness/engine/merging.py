@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from harness.core.errors import UsageError
-from harness.core.results import WORST_FIRST, ArchitectureReport, Finding, Report, Result
+from harness.core.outcomes import WORST_FIRST, Kind
+from harness.core.results import ArchitectureReport, Finding, Report, Result, SetAside
 
 
 def merged_results(results: Iterable[Result], count: Callable[[list[int]], int]) -> list[Result]:
@@ -17,10 +18,15 @@ def merged_results(results: Iterable[Result], count: Callable[[list[int]], int])
 def _merged(group: list[Result], count: Callable[[list[int]], int]) -> Result:
     if len(group) == 1:
         return group[0]
+    aside: dict[tuple[Kind, str], list[int]] = {}
+    for entry in (entry for result in group for entry in result.set_aside):
+        aside.setdefault((entry.kind, entry.reason), []).append(entry.cases)
     return min(group, key=lambda result: WORST_FIRST.index(result.status)).model_copy(
         update={
             "examples": count([result.examples for result in group]),
             "max_error": max((r.max_error for r in group if r.max_error is not None), default=None),
+            "set_aside": [SetAside(kind=kind, reason=why, cases=count(cases)) for (kind, why), cases in aside.items()],
+            "set_aside_cases": {kind: count([r.set_aside_cases.get(kind, 0) for r in group]) for kind, _ in aside},
             "findings": _distinct(finding for result in group for finding in result.findings),
             "blocked_by": _distinct(finding for result in group for finding in result.blocked_by),
             "planned": [],
@@ -47,6 +53,7 @@ def merged_turns(earlier: ArchitectureReport | None, later: ArchitectureReport) 
             "rejection": old.rejection or new.rejection,
             "seconds": old.seconds + new.seconds,
             "refusals": sorted({*old.refusals, *new.refusals}),
+            "never_wrapped": new.never_wrapped if old.never_wrapped or not old.drawn else None,
             "moved_knobs": sorted(moved),
             "unmoved_knobs": sorted({*old.unmoved_knobs, *new.unmoved_knobs} - moved),
         }

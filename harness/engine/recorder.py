@@ -6,10 +6,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.core.errors import UsageError
-from harness.core.files import write_text
+from harness.core.files import require_apart, require_writable, write_text
 from harness.core.options import Options
-from harness.core.results import ArchitectureReport, Environment, Finding, Gate, Report, SavedCase, Shard
-from harness.engine.tasks import Survey
+from harness.core.results import (
+    ArchitectureReport,
+    Environment,
+    Finding,
+    Gate,
+    PropertyInfo,
+    Report,
+    SavedCase,
+    Shard,
+    Survey,
+)
 
 
 class Recorder:
@@ -22,11 +31,18 @@ class Recorder:
         self.problems: list[str] = []
         self.partial = False
         self.gate: Gate | None = None
-        if options.json:  # Fails now rather than after the run, and leaves no older report to be mistaken.
-            self.write(self.report().model_copy(update={"partial": True}))
+        self.properties: dict[str, PropertyInfo] = {}
+        self._begun = False
+        if options.json:
+            require_apart(options.input_files(), [options.json])
+            require_writable(Path(options.json))
 
     def begin(self, survey: Survey) -> None:
-        self.environment, self.named = survey.environment, survey.named
+        """The options have been accepted. From here on, an older report must not be mistaken for this run's."""
+        self.environment, self.named, self.properties = survey.environment, survey.named, survey.properties
+        if not self._begun:
+            self._begun = True
+            self.write(self.report().model_copy(update={"partial": True}))
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -78,6 +94,10 @@ class Recorder:
             key, results = outcome.coverage.architecture, outcome.results
             if key in self.named and results and all(result.status == "unavailable" for result in results):
                 problems.append(f"{key} is unavailable: {results[0].reason}")
+            elif key in self.named and outcome.coverage.never_wrapped:
+                problems.append(
+                    f"{key} was never compared, as TL declined every case: {outcome.coverage.never_wrapped}"
+                )
         return Report(
             environment=self.environment,
             profile=options.profile,
@@ -86,10 +106,12 @@ class Recorder:
             gate=self.gate,
             partial=self.partial,
             problems=problems,
+            properties=self.properties,
             results=[result for outcome in outcomes for result in sorted(outcome.results, key=lambda r: r.property)],
             coverage=[outcome.coverage for outcome in outcomes],
         )
 
     def write(self, report: Report) -> None:
-        if self._options.json:
+        """A run that never began leaves the last report alone."""
+        if self._options.json and (self._begun or (self.gate and not self.partial)):
             write_text(Path(self._options.json), report.model_dump_json(indent=1) + "\n")

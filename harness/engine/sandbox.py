@@ -20,7 +20,7 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Self
 
 import psutil
 import torch
@@ -28,9 +28,11 @@ import tqdm
 import transformers
 
 from harness.checking.claims import Claim
-from harness.checking.evaluate import BUILDING_HF, Step, evaluate
+from harness.checking.dismissal import evaluate
+from harness.checking.evaluate import BUILDING_HF, Evaluator, Stage
 from harness.core.case import Case
-from harness.core.results import Verdict
+from harness.core.outcomes import Kind, Verdict
+from harness.core.refusals import Refusal
 from harness.engine.pool import follow_parent, kill_tree
 from harness.models.origins import Origin
 
@@ -41,10 +43,10 @@ _NOTE_SIZE = 512
 
 
 class Sandbox:
-    def __init__(self, origin: Origin, claims: dict[str, Claim], timeout: float) -> None:
-        self._origin, self._claims = origin, claims
+    def __init__(self, origin: Origin, claims: dict[str, Claim], refusals: Sequence[Refusal], timeout: float) -> None:
+        self._origin, self._claims, self._refusals = origin, claims, refusals
         self._timeout = timeout if origin.has_drawn_weights else 20 * timeout
-        self._note = mmap.mmap(-1, _NOTE_SIZE)  # The step that the child is on; it outlives the child.
+        self._note = mmap.mmap(-1, _NOTE_SIZE)  # The stage that the child is on; it outlives the child.
         self._child: psutil.Process | None = None
 
     def __enter__(self) -> Self:
@@ -55,27 +57,31 @@ class Sandbox:
         self._stop()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def __call__(self, case: Case, names: Sequence[str]) -> dict[str, Verdict]:
-        fatal: dict[Step, str] = {}
+    def __call__(self, case: Case, names: Sequence[str], scrutinise: bool = False) -> dict[str, Verdict]:
+        fatal: dict[Stage, str] = {}
         while True:
-            outcome = self._attempt(case, names, fatal)
-            if isinstance(outcome, dict):
-                return outcome
-            step = self._current_step()
-            if step == BUILDING_HF or step in fatal:
-                return dict.fromkeys(names, Verdict(rejected=f"the process {outcome} while HF alone was running"))
-            fatal[step] = outcome
+            ending = self._attempt((case, names, scrutinise, fatal))
+            if isinstance(ending, dict):
+                return ending
+            stage = self._current_stage()
+            if stage in fatal:
+                return dict.fromkeys(names, Verdict.of(Kind.ERROR, f"the process {ending} between two properties"))
+            if stage == BUILDING_HF:
+                return dict.fromkeys(
+                    names, Verdict.of(Kind.REJECTED, f"the process {ending} while HF alone was running")
+                )
+            fatal[stage] = ending
 
-    def _current_step(self) -> Step:
+    def _current_stage(self) -> Stage:
         name, mode = json.loads(self._note[:].rstrip(b"\0") or b'["", "raw"]')
         return name, mode
 
-    def _attempt(self, case: Case, names: Sequence[str], fatal: dict[Step, str]) -> dict[str, Verdict] | str:
+    def _attempt(self, request: tuple[Case, Sequence[str], bool, dict[Stage, str]]) -> dict[str, Verdict] | str:
         """The verdicts, or how the child came to its end."""
         if self._child and self._child.memory_info().rss > self._memory_ceiling - 0.7 * MEMORY_LIMIT:
             self._stop()  # What earlier cases left behind must not count against this one.
         child = self._child or self._start()
-        self._connection.send((case, names, fatal))
+        self._connection.send(request)
         note, since = self._note[:], time.monotonic()
         while not self._connection.poll(0.05):
             if self._note[:] != note:
@@ -87,10 +93,13 @@ class Sandbox:
                 self._stop()
                 return "ran out of memory"
         try:
-            return self._connection.recv()
+            verdicts, patched_hf = self._connection.recv()
         except (EOFError, ConnectionError):
             status = self._stop()
             return f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        if patched_hf:  # The next case must meet HF as a user's fresh process does.
+            self._stop()
+        return verdicts
 
     def _start(self) -> psutil.Process:
         self._connection, theirs = multiprocessing.Pipe()
@@ -122,20 +131,20 @@ class Sandbox:
         faulthandler.disable()
         tempfile.tempdir = self._scratch
         quieten()
-        sys.addaudithook(_forbid_installs)
         torch.set_num_threads(1)
         # oneDNN compiles a kernel for each new shape, which tiny models never repay.
         with torch.backends.mkldnn.flags(enabled=False), contextlib.suppress(EOFError):
             while True:
-                case, names, fatal = connection.recv()
+                case, names, scrutinise, fatal = connection.recv()
+                evaluator = Evaluator(self._origin, self._claims, self._refusals, fatal, self._announce)
                 try:
-                    verdicts = evaluate(self._origin, self._claims, case, names, fatal, self._announce)
+                    verdicts = evaluate(evaluator, case, names, scrutinise)
                 except Exception:  # Our own crash must not read as the adapter's.
-                    verdicts = dict.fromkeys(names, Verdict(harness_error=traceback.format_exc(limit=-4)))
-                connection.send(verdicts)
+                    verdicts = dict.fromkeys(names, Verdict.of(Kind.ERROR, traceback.format_exc(limit=-4)))
+                connection.send((verdicts, evaluator.patched_hf))
 
-    def _announce(self, step: Step) -> None:
-        self._note[:] = json.dumps(step).encode().ljust(_NOTE_SIZE, b"\0")
+    def _announce(self, stage: Stage) -> None:
+        self._note[:] = json.dumps(stage).encode().ljust(_NOTE_SIZE, b"\0")
 
 
 def quieten() -> None:
@@ -145,9 +154,3 @@ def quieten() -> None:
     transformers.logging.disable_progress_bar()
     tqdm.tqdm.set_lock(threading.RLock())  # Its default lock is a semaphore that a killed child would leak.
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115
-
-
-def _forbid_installs(event: str, arguments: tuple[Any, ...]) -> None:
-    """TL runs `pip install torchvision` when a multimodal checkpoint has no processor, and shrugs if it fails."""
-    if event == "subprocess.Popen" and {"pip", "install"} <= set(map(str, arguments[1])):
-        raise PermissionError("lenscheck installs nothing")

@@ -1,28 +1,32 @@
-"""One property's search: run a row, shrink each failure, then step around it and look again.
+"""One property's search: run a row, explain each failure, then step around it and look again.
 
-A search asks for a verdict by yielding a case and a property. It sees only what it asks for, so its
-results cannot depend on which other properties run, and searches that ask for the same case share one model.
+A search sees only the verdicts that it asks for, so its results cannot depend on which other properties run.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from enum import Enum
 
 from harness.core.case import Case
-from harness.core.results import Failure, Verdict
+from harness.core.outcomes import Failure, Kind, Verdict
+from harness.engine.driver import Ask, Asking
+from harness.engine.tally import Tally
+from harness.findings.ledger import Ledger
 from harness.space.knobs import HOOK_KNOBS, Space
 from harness.space.scope import Row
 
-T = TypeVar("T")
-Asking = Generator[tuple[Case, str], Verdict, T]
-Evaluator = Callable[[Case, Sequence[str]], dict[str, Verdict]]
-
-NEAR_MISS = 1e-2
-_NUDGE = 1e-3
 _DETOURS = 4
 _SETTING_ODDS = 3  # A setting is more often part of a trigger than a config field is.
+
+
+class Standing(Enum):
+    """A failure's place in the ledger."""
+
+    KNOWN = "an entry covers it"
+    OTHER_NUMBERS = "an entry would cover it, but that bug gives other numbers"
+    UNLISTED = "no entry is like it"
 
 
 @dataclass(frozen=True)
@@ -30,88 +34,119 @@ class Shrunk:
     trigger: Row  # The choices without which the failure goes away.
     case: Case
     failure: Failure
-
-
-def confirm(case: Case, failure: Failure) -> Asking[bool]:
-    """Rounding fades in float64, and a routing tie breaks when the weights move a little. A bug stays."""
-    if failure.error is None or case.loader == "adapter":
-        return True
-    for dtype in ("float64", "float32") if failure.error < NEAR_MISS else ("float32",):
-        verdict = yield case.model_copy(update={"dtype": dtype, "nudge": _NUDGE}), failure.property
-        if any(again.signature()[:2] == failure.signature()[:2] for again in verdict.failures):
-            return True
-        if verdict.compared and not any(other.error is None for other in verdict.failures):
-            return False
-    return True  # No rerun got as far as the comparison, so nothing speaks against the failure.
+    standing: Standing
 
 
 @dataclass
 class Search:
     name: str
     space: Space
+    ledger: Ledger
     found: list[Shrunk] = field(default_factory=list)
-    models: set[int] = field(default_factory=set)  # Those on which the comparison was made.
-    summary: Verdict = field(default_factory=Verdict)  # The first of each kind of remark, and the worst error.
+    tally: Tally = field(default_factory=Tally)
+    moved: set[str] = field(default_factory=set)  # Knobs that left their simplest value in a compared case.
 
-    def explore(self, row: Row, turn: int) -> Asking[None]:
-        """`turn` varies which choice of a trigger is given up."""
+    def explore(self, row: Row, turn: int) -> Asking[Verdict | None]:
+        """Returns the verdict on the row itself. `turn` varies which choice of a trigger is given up."""
         deadly = [known.trigger for known in self.found if known.failure.fatal]
         if {} in deadly:
-            return  # Every case would cost a process, or a whole timeout.
-        row = _without_triggers(row, [t for t in deadly if t.items() <= row.items()], turn)
+            return None  # Every case would cost a process, or a whole timeout.
+        planned, first = row, None
+        row = without_triggers(row, [t for t in deadly if t.items() <= row.items()], turn)
         for _ in range(1 + _DETOURS):
-            triggers = []
-            for failure in (yield from self._ask(row)).failures:
-                triggers.append((yield from self._explain(row, failure)))
+            verdict, triggers = yield from self._run(row)
+            first = verdict if row == planned else first
             # Changing only how hooks are exercised would ask another question, not uncover more of this one.
-            detour = _without_triggers(row, [t for t in triggers if not t.keys() <= HOOK_KNOBS], turn)
+            detour = without_triggers(row, [t for t in triggers if not t.keys() <= HOOK_KNOBS], turn)
             if detour == row:
-                return
+                break
             row = detour
+        return first
 
-    def _ask(self, row: Row) -> Asking[Verdict]:
+    def _run(self, row: Row) -> Asking[tuple[Verdict, list[Row]]]:
+        """The verdict with its dismissals, and the trigger of each failure that stands."""
         case = self.space.case(row)
-        verdict = yield case, self.name
-        if verdict.compared:
-            self.models.add(hash((repr(case.plainly_loaded().config), case.weight_seed, case.final_norm)))
-        summary = self.summary
-        summary.error = max(summary.error, verdict.error)
-        for remark in ("skipped", "rejected", "unavailable", "harness_error"):
-            setattr(summary, remark, getattr(summary, remark) or getattr(verdict, remark))
-        return verdict
+        verdict = yield Ask(case, self.name)
+        outcomes, triggers = [], []
+        for outcome in verdict.outcomes:
+            trigger = (yield from self._explain(row, case, outcome.failure)) if outcome.failure else {}
+            if trigger is None and outcome.failure:
+                scrutinised = yield Ask(case, outcome.failure.property, scrutinise=True)
+                outcomes += [other for other in scrutinised.outcomes if other.kind is Kind.DISMISSED]
+            else:
+                outcomes.append(outcome)
+                triggers.append(trigger or {})
+        verdict = replace(verdict, outcomes=tuple(outcomes))
+        self.tally.add(case, verdict)
+        self.moved |= row.keys() if verdict.compared else set()
+        return verdict, triggers
 
-    def _recurs(self, row: Row, failure: Failure) -> Asking[Failure | None]:
+    def _explain(self, row: Row, case: Case, failure: Failure) -> Asking[Row | None]:
+        """The failure's trigger, or None if it is dismissed. It is recorded if it is new."""
+        standing = self._standing(case, failure)
+        alike = [known for known in self.found if known.failure.signature() == failure.signature()]
+        for known in alike:
+            explains = standing is not Standing.OTHER_NUMBERS or known.standing is standing
+            if explains and known.trigger.items() <= row.items():
+                return known.trigger
+        shrunk = (yield from self._recognise(row, case, failure)) if standing is Standing.KNOWN else None
+        if shrunk is None:
+            guesses = [{name: row[name] for name in k.trigger} for k in alike if k.trigger.keys() <= row.keys()]
+            guesses += [known.trigger for known in self.found if known.trigger.items() <= row.items()]
+            shrunk = yield from self._confirm([(yield from self._shrink(row, failure, [{}, *guesses])), (row, failure)])
+        if shrunk is None:
+            return None
+        self.found.append(shrunk)
+        return shrunk.trigger
+
+    def _standing(self, case: Case, failure: Failure) -> Standing:
+        entry = self.ledger.lookalike(case, failure)
+        if entry is None:
+            return Standing.UNLISTED
+        return Standing.KNOWN if entry.covers(case, failure) else Standing.OTHER_NUMBERS
+
+    def _recognise(self, row: Row, case: Case, failure: Failure) -> Asking[Shrunk | None]:
+        """A known bug's trigger is in its entry, so one model confirms what shrinking would find with many.
+
+        That model has the same weights on every seed, so the ledger can know its wrong answer.
+        """
+        entry = self.ledger.lookalike(case, failure)
+        assert entry is not None
+        trigger = least_row(row, lambda part: entry.expects(self.space.case(part), failure.mode, failure.adapter))
+        witness = self.space.case(trigger).model_copy(update={"weight_seed": 0})
+        again = (yield Ask(witness, failure.property)).recurrence(failure)
+        return Shrunk(trigger, witness, again, self._standing(witness, again)) if again else None
+
+    def _confirm(self, candidates: list[tuple[Row, Failure]]) -> Asking[Shrunk | None]:
+        """The first candidate that HF's own behaviour does not explain."""
+        for row, failure in candidates:
+            case = self.space.case(row)
+            standing = self._standing(case, failure)
+            is_sure = failure.error is None or standing is Standing.KNOWN
+            if is_sure or (yield Ask(case, failure.property, scrutinise=True)).recurrence(failure):
+                return Shrunk(row, case, failure, standing)
+        return None
+
+    def _recurs(self, row: Row, failure: Failure, standing: Standing) -> Asking[Failure | None]:
         """Asks only the property at fault, which for a blocked search is the cheaper one."""
-        verdict = yield self.space.case(row), failure.property
-        return next((again for again in verdict.failures if again.signature() == failure.signature()), None)
-
-    def _explain(self, row: Row, failure: Failure) -> Asking[Row]:
-        """The failure's trigger; it is recorded if new. Noise has the empty trigger."""
-        alike = [known.trigger for known in self.found if known.failure.signature() == failure.signature()]
-        for trigger in alike:
-            if trigger.items() <= row.items():
-                return trigger
-        guesses = [{name: row[name] for name in trigger} for trigger in alike if trigger.keys() <= row.keys()]
-        guesses += [known.trigger for known in self.found if known.trigger.items() <= row.items()]
-        trigger, smallest = yield from self._shrink(row, failure, [{}, *guesses])
-        for candidate, witness in ((trigger, smallest), (row, failure)):
-            case = self.space.case(candidate)
-            if (yield from confirm(case, witness)):
-                self.found.append(Shrunk(candidate, case, witness))
-                return candidate
-        return {}
+        case = self.space.case(row)
+        again = (yield Ask(case, failure.property)).recurrence(failure)
+        if again and standing is Standing.OTHER_NUMBERS and self._standing(case, again) is Standing.KNOWN:
+            return None  # The other wrong answer must not shrink into the known one.
+        return again
 
     def _shrink(self, row: Row, failure: Failure, guesses: list[Row]) -> Asking[tuple[Row, Failure]]:
         """Find the needed knobs one by one: each ends the shortest run of suspects with which the failure recurs."""
+        standing = self._standing(self.space.case(row), failure)
         for guess in guesses:
-            if again := (yield from self._recurs(guess, failure)):
+            if again := (yield from self._recurs(guess, failure, standing)):
                 row, failure = guess, again
                 break
 
         def recurs_with(names: list[str]) -> Asking[bool]:
             nonlocal row, failure
             candidate = {name: row[name] for name in names}
-            if again := (yield from self._recurs(candidate, failure)):
+            if again := (yield from self._recurs(candidate, failure, standing)):
                 row, failure = candidate, again
             return again is not None
 
@@ -143,7 +178,7 @@ def _halfway(weights: list[float]) -> int:
     return min(range(1, len(weights)), key=lambda cut: abs(sum(weights[:cut]) - sum(weights[cut:])))
 
 
-def _without_triggers(row: Row, triggers: list[Row], turn: int) -> Row:
+def without_triggers(row: Row, triggers: list[Row], turn: int) -> Row:
     dropped: set[str] = set()
     for trigger in sorted(filter(None, triggers), key=len):
         if not dropped & trigger.keys():
@@ -151,51 +186,14 @@ def _without_triggers(row: Row, triggers: list[Row], turn: int) -> Row:
     return {name: index for name, index in row.items() if name not in dropped}
 
 
-class Driver:
-    """Runs searches side by side, answering all that wait for the same case from one model."""
-
-    _REMEMBERED = 2000
-
-    def __init__(self, evaluator: Evaluator) -> None:
-        self._evaluator = evaluator
-        self._verdicts: dict[str, dict[str, Verdict]] = {}
-
-    def verdicts(self, case: Case, names: Sequence[str]) -> dict[str, Verdict]:
-        key = case.model_dump_json()
-        known = self._verdicts[key] = self._verdicts.pop(key, {})
-        if missing := [name for name in names if name not in known]:
-            known |= self._evaluator(case, missing)
-        if len(self._verdicts) > self._REMEMBERED:
-            del self._verdicts[next(iter(self._verdicts))]
-        return known
-
-    def recall(self, case: Case) -> dict[str, Verdict]:
-        return self._verdicts.get(case.model_dump_json(), {})
-
-    def run(self, askers: dict[str, Asking[T]]) -> dict[str, T]:
-        returned: dict[str, T] = {}
-        waiting: dict[str, tuple[str, Case, str]] = {}
-
-        def advance(name: str, verdict: Verdict | None) -> None:
-            try:
-                case, asked = next(askers[name]) if verdict is None else askers[name].send(verdict)
-                while asked in (known := self.recall(case)):
-                    case, asked = askers[name].send(known[asked])
-                waiting[name] = (case.model_dump_json(), case, asked)
-            except StopIteration as stop:
-                waiting.pop(name, None)
-                returned[name] = stop.value
-
-        for name in askers:
-            advance(name, None)
-        while waiting:
-            groups: dict[str, list[str]] = {}
-            for name, (key, _, _) in waiting.items():
-                groups.setdefault(key, []).append(name)
-            # The group that asks for most goes last: stragglers may yet join it.
-            group = min(groups.values(), key=lambda names: len({waiting[name][2] for name in names}))
-            asked = {name: waiting[name][2] for name in group}
-            verdicts = self.verdicts(waiting[group[0]][1], list(dict.fromkeys(asked.values())))
-            for name in group:
-                advance(name, verdicts[asked[name]])
-        return returned
+def least_row(row: Row, still_holds: Callable[[Row], bool]) -> Row:
+    """Drop every choice that a condition on the case does not need. No model is built."""
+    if still_holds({}):
+        return {}
+    size = len(row) + 1
+    while len(row) < size:
+        size = len(row)
+        for name in sorted(row):
+            smaller = {other: index for other, index in row.items() if other != name}
+            row = smaller if still_holds(smaller) else row
+    return row

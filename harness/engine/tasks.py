@@ -5,32 +5,15 @@ from collections.abc import Iterator
 from functools import cache
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel
-
 from harness.core.case import Case
 from harness.core.errors import UsageError, one_line
 from harness.core.options import Options
-from harness.core.results import ArchitectureReport, Environment, Verdict
+from harness.core.outcomes import Verdict
+from harness.core.results import ArchitectureReport, Survey
+from harness.engine.fuzzing import Turn
 
 if TYPE_CHECKING:
     from harness.engine.session import Session
-
-
-class Survey(BaseModel):
-    """What the imported TransformerLens offers, and what the options select of it."""
-
-    environment: Environment
-    selected: list[str]  # Dearest first.
-    named: list[str]  # Asked for by exact name, so they must be available.
-    properties: list[str]
-    adapters: dict[str, list[str]]  # Every registry key -> "module:Class" of its adapter and the bases.
-
-
-class Turn(BaseModel):
-    """One slice of fuzzing."""
-
-    seed: int
-    seconds: float
 
 
 @cache

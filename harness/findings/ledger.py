@@ -1,32 +1,44 @@
 """The known-findings ledger: one entry for each root cause in TL."""
 
-import fnmatch
 import json
-import tomllib
-from functools import partial
+import math
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+import tomllib
 from pydantic import Field, field_validator, model_validator
 
 from harness.core import conditions
 from harness.core.case import Case, Frozen
+from harness.core.conditions import Clause, Conditional, matches_any
 from harness.core.files import read_model
 from harness.core.options import Options
-from harness.core.results import Failure, Mode, without_layers
+from harness.core.outcomes import TOLERANCE, Failure, without_layers
+from harness.core.refusals import Refusal, packaged_refusals
 
 PACKAGED = Path(__file__).parent.with_name("known_findings.toml")
+FINGERPRINTS = Path(__file__).with_name("fingerprints.json")
+"""Entry id -> trial -> fingerprint: the wrong answers of the packaged entries, as measured."""
+
+BugKind = Literal["wrong_numbers", "crash", "missing_warning", "hf_quirk"]
+MEASURES = ("ratio", "actual", "expected", "error")
 
 
-class Entry(Frozen):
-    id: str
+@cache
+def _measured() -> dict[str, dict[str, float]]:
+    return json.loads(FINGERPRINTS.read_text(encoding="utf-8"))
+
+
+class Entry(Conditional):
     title: str
-    architectures: list[str] = Field(min_length=1)  # Globs, as are the symptoms and places.
+    kind: BugKind | None = None
+    by_default: bool | None = None  # Whether a family's default config triggers it.
     properties: list[str] = Field(min_length=1)
-    when: list[str] = []  # All must hold.
-    unless: list[str] = []  # None may hold.
-    symptoms: list[str] = Field(min_length=1)
+    symptoms: list[str] = Field(min_length=1)  # Globs, as are the places.
     where: list[str] = ["*"]
+    wrong_by: list[Clause] = []  # What the wrong numbers must be. All must hold.
+    fingerprints: dict[str, float] = {}  # Trial -> the wrong answer on it.
     cause: str
     pinned: Case
 
@@ -35,36 +47,36 @@ class Entry(Frozen):
     def _from_json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value  # TOML cannot spell null.
 
-    @field_validator("when", "unless")
-    @classmethod
-    def _parses(cls, clauses: list[str]) -> list[str]:
-        for clause in clauses:
-            conditions.validate(clause)
-        return clauses
-
-    def expects(self, case: Case, mode: Mode) -> bool:
-        if not _matches(case.architecture, self.architectures):
-            return False
-        facts = case.facts() | {"mode": mode}
-        holds = partial(conditions.holds, facts=facts)
-        return all(map(holds, self.when)) and not any(map(holds, self.unless))
-
-    def covers(self, case: Case, failure: Failure) -> bool:
+    def resembles(self, case: Case, failure: Failure) -> bool:
+        """The symptom, the place and the conditions are this bug's, whatever the numbers."""
         return (
             failure.property in self.properties
-            and _matches(failure.symptom, self.symptoms)
-            and _matches(without_layers(failure.where or ""), self.where)
-            and self.expects(case, failure.mode)
+            and matches_any(failure.symptom, self.symptoms)
+            and matches_any(without_layers(failure.where or ""), self.where)
+            and self.expects(case, failure.mode, failure.adapter)
         )
 
+    def covers(self, case: Case, failure: Failure) -> bool:
+        return self.resembles(case, failure) and self._has_the_size(case, failure) and self._has_the_answer(failure)
 
-def _matches(text: str, globs: list[str]) -> bool:
-    return any(fnmatch.fnmatchcase(text.lower(), glob.lower()) for glob in globs)
+    def _has_the_size(self, case: Case, failure: Failure) -> bool:
+        if not self.wrong_by or failure.error is None:
+            return True
+        worst = (failure.ratio, *failure.actual[:1], *failure.expected[:1], failure.error)
+        facts = conditions.facts_of(case, failure.mode, failure.adapter) | dict(zip(MEASURES, worst, strict=False))
+        return all(conditions.holds(clause, facts) for clause in self.wrong_by)
+
+    def _has_the_answer(self, failure: Failure) -> bool:
+        recorded = (_measured().get(self.id, {}) | self.fingerprints).get(failure.trial or "")
+        if recorded is None or failure.fingerprint is None:
+            return True
+        return math.isclose(failure.fingerprint, recorded, rel_tol=10 * TOLERANCE, abs_tol=TOLERANCE)
 
 
 class Ledger(Frozen):
     version: Literal[1] = 1
     finding: list[Entry] = []
+    refusal: list[Refusal] = []  # In addition to the packaged list.
 
     @model_validator(mode="after")
     def _ids_differ(self) -> "Ledger":
@@ -73,8 +85,16 @@ class Ledger(Frozen):
             raise ValueError(f"the id {repeated[0]!r} is used twice")
         return self
 
+    def refusals(self) -> list[Refusal]:
+        return packaged_refusals() + self.refusal
+
     def entry_for(self, case: Case, failure: Failure) -> str | None:
         return next((entry.id for entry in self.finding if entry.covers(case, failure)), None)
+
+    def lookalike(self, case: Case, failure: Failure) -> Entry | None:
+        """The entry that covers the failure, or else one that would but for the numbers."""
+        alike = [entry for entry in self.finding if entry.resembles(case, failure)]
+        return next((entry for entry in alike if entry.covers(case, failure)), alike[0] if alike else None)
 
 
 def read_ledger(path: Path) -> Ledger:

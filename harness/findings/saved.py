@@ -5,7 +5,8 @@ from pathlib import Path
 from harness.core.errors import UsageError
 from harness.core.files import read_model
 from harness.core.options import Options
-from harness.core.results import Failure, Finding, SavedCase, Verdict
+from harness.core.outcomes import Kind, Verdict
+from harness.core.results import Finding, SavedCase
 
 
 def read_case(path: Path) -> Finding:
@@ -23,10 +24,6 @@ def missing_options(finding: Finding, options: Options) -> dict[str, str]:
     return {flag: value for flag, value in finding.requires.items() if not given.get(flag)}
 
 
-def recurrence(finding: Failure, verdict: Verdict) -> Failure | None:
-    return next((failure for failure in verdict.failures if failure.signature() == finding.signature()), None)
-
-
 def require_ran(verdict: Verdict) -> None:
-    if obstacle := verdict.harness_error or verdict.unavailable or verdict.rejected:
+    for obstacle in verdict.reasons(Kind.ERROR, Kind.UNAVAILABLE, Kind.REJECTED):
         raise UsageError(f"the case cannot be run here: {obstacle}")

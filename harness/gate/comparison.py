@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from harness.core.case import Case, differences, flatten
-from harness.core.results import ArchitectureReport, Failure, Finding, Result, Status, Verdict
+from harness.core.outcomes import WAYS_OUT, Failure, Kind, Status, Verdict
+from harness.core.results import ArchitectureReport, Finding, Result
 from harness.findings.ledger import Ledger
 
 
@@ -19,7 +20,7 @@ class Side:
 def _kind(failure: Failure) -> tuple[str, str, str]:
     """The signature without the crashing function's name, which a refactoring may change."""
     name, symptom, where = failure.signature()
-    return name, symptom.partition(" in ")[0], where
+    return name, f"{failure.probe}: {failure.exception}" if failure.exception else symptom, where
 
 
 def _was_there(finding: Finding, on_base: Verdict) -> bool:
@@ -34,7 +35,7 @@ def _was_there(finding: Finding, on_base: Verdict) -> bool:
 
 def _is_fixed(finding: Finding, on_head: Verdict) -> bool:
     """It holds now, or TL declines on purpose; being blocked by an earlier failure is neither."""
-    if on_head.harness_error or on_head.unavailable or on_head.rejected:
+    if not on_head.ran:
         return False
     return all(new.property == finding.property and _kind(new)[:2] != _kind(finding)[:2] for new in on_head.failures)
 
@@ -49,7 +50,7 @@ def compare(base: Side, head: Side, ledger: Ledger) -> ArchitectureReport:
     """`ledger` stands in for the base of a new adapter, which should not be blamed for bugs in shared code."""
     fixed = {name for name, finding in base.findings().items() if _is_fixed(finding, head.replayed[name])}
     # A refusal that replaces a wrong answer is the fix, wherever else it now applies.
-    remedies = {reason for name in fixed for reason in head.replayed[name].refusals}
+    remedies = {reason for name in fixed for reason in head.replayed[name].reasons(Kind.REFUSED)}
     earlier = {result.property: result for result in base.outcome.results}
     losses: dict[str, Finding] = {}
     results = []
@@ -79,12 +80,12 @@ def _lost_coverage(old: Result, new: Result, remedies: set[str]) -> Finding | No
         after = now.get(case.model_dump_json())
         if after is None:
             reason = new.reason if new.status == "unavailable" and old.examples else None
-        elif after.failures or remedies & set(after.refusals):
+        elif after.failures or remedies & set(after.reasons(Kind.REFUSED)):
             reason = None
         elif not after.compared:
-            reason = after.unavailable or after.rejected or after.skipped
+            reason = next(iter(after.reasons(*WAYS_OUT)), None)
         else:
-            reason = after.refusals[-1] if len(after.refusals) > len(before.refusals) else None
+            reason = next((why for why in after.reasons(Kind.REFUSED) if why not in before.reasons(Kind.REFUSED)), None)
         if reason:
             return _loss(new, case, old.planned[0][0], reason)
     return None

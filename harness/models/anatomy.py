@@ -10,27 +10,26 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from harness.core.results import TOLERANCE
-from harness.models.specimen import Specimen
+from harness.core.outcomes import TOLERANCE
+from harness.models.specimen import Specimen, once
 from harness.models.standalone import centred, output
 from harness.models.tolerance import agree, relative_error
 
 _SUBLAYERS = ("attn", "self_attn", "cross_attn", "mlp", "mixer", "linear_attn")
 
 
+@once(per_mode=True)
 def components(specimen: Specimen) -> dict[str, str]:
     """TL's name for each wrapped module -> its path in the HF model."""
-    if "components" not in specimen.shared:
-        bridge = specimen.bridge
-        names = {id(point): name for name, point in reversed(bridge.hook_dict.items())}
-        found: dict[str, str] = {}
-        for path, _ in specimen.hf.named_modules():
-            with contextlib.suppress(AttributeError):
-                point = bridge.original_model.get_submodule(path)._modules.get("hook_in")
-                if id(point) in names:
-                    found.setdefault(names[id(point)].removesuffix(".hook_in"), path)
-        specimen.shared["components"] = found
-    return specimen.shared["components"]
+    bridge = specimen.bridge
+    names = {id(point): name for name, point in reversed(bridge.hook_dict.items())}
+    found: dict[str, str] = {}
+    for path, _ in specimen.hf.named_modules():
+        with contextlib.suppress(AttributeError):  # The bridge has replaced or dropped that module's parent.
+            point = bridge.original_model.get_submodule(path)._modules.get("hook_in")
+            if id(point) in names:
+                found.setdefault(names[id(point)].removesuffix(".hook_in"), path)
+    return found
 
 
 def blocks(specimen: Specimen) -> list[str]:

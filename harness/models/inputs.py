@@ -1,17 +1,26 @@
 """The tensors that a case feeds to both models."""
 
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 from torch import Tensor
 
 from harness.core.case import Case
+from harness.core.errors import RejectedError
 from harness.models.standalone import wave
 from harness.space.fields import FIRST_TEXT_TOKEN, IMAGE
 
 
+class InputKind(Enum):
+    TOKENS = "tokens"
+    TOKENS_AND_MEDIA = "tokens with pixels or audio"
+    MEDIA = "pixels or audio"
+
+
 @dataclass(frozen=True)
 class Inputs:
+    kind: InputKind
     x: Tensor  # The first argument: tokens, pixels or audio.
     kw: dict[str, Tensor]  # The other arguments.
     text: Tensor  # The same tokens without any media,
@@ -37,8 +46,11 @@ def inputs_for(case: Case, main_input: str, vocab: int, has_decoder: bool) -> In
         if media.token_types:
             named[media.token_types] = (named["input_ids"] == IMAGE).long()
     if main_input not in named:
-        raise NotImplementedError(f"no recipe says what `{main_input}` looks like for this model")
+        raise RejectedError(f"no recipe says what `{main_input}` looks like for this model")
     dtype = getattr(torch, case.dtype)
     named = {name: value.to(dtype) if value.is_floating_point() else value for name, value in named.items()}
     text_kw = {name: value for name, value in named.items() if name == "decoder_input_ids"}
-    return Inputs(named.pop(main_input), named, text, text_kw)
+    with_tokens = InputKind.TOKENS_AND_MEDIA if case.media else InputKind.TOKENS
+    return Inputs(
+        with_tokens if main_input == "input_ids" else InputKind.MEDIA, named.pop(main_input), named, text, text_kw
+    )

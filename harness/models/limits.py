@@ -3,7 +3,8 @@
 import torch
 
 from harness.core.case import Case
-from harness.models.origins import Origin
+from harness.models.origins import ModelOrigin, Origin
+from harness.models.steps import perform
 
 MAX_PARAMETERS = 20_000_000
 MAX_TENSORS = 5_000
@@ -15,7 +16,7 @@ class TooLargeError(ValueError):
 
 def require_small(origin: Origin, case: Case) -> None:
     """Build on the meta device, and stop as soon as a limit is passed."""
-    if not (origin.has_model and origin.has_drawn_weights):
+    if not (isinstance(origin, ModelOrigin) and origin.has_drawn_weights):
         return
     sizes: list[int] = []
 
@@ -31,8 +32,8 @@ def require_small(origin: Origin, case: Case) -> None:
         hooks.register_module_buffer_registration_hook(count),
     ):
         try:
-            origin.allocate(case)
+            origin.model_class(perform([origin.config_step(case)]))
         except TooLargeError:
             raise
-        except Exception:  # HF rejects the config; building it for real will say so.
+        except Exception:  # Building it for real will raise again, and whose fault it is gets decided there.
             return

@@ -1,186 +1,155 @@
-"""Where an architecture's models come from, and how TL is made to wrap them.
-
-Each origin also spells its own steps as source, for reproducers.
-"""
+"""Where an architecture's models come from, and the steps by which they are built and wrapped."""
 
 from __future__ import annotations
 
 import copy
 import inspect
-import os
 import re
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cache
+from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformer_lens.config import TransformerBridgeConfig
-from transformer_lens.model_bridge import TransformerBridge
-from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from harness.core.case import ATTENTION, Case
-from harness.models.registry import adapter_for
-from harness.models.standalone import draw_weights, tiny_tokenizer
+from harness.models import building
+from harness.models.steps import Loaded, Step, perform
 from harness.space import fields
 from harness.space.knobs import Space
-from harness.space.rules import Rule, draw, follow, size
+from harness.space.rules import Rule, draw, follow, hold, size
 from harness.space.scope import Schema
 
-_tokenizer = cache(tiny_tokenizer)
-_FROM_MODULE = "from transformer_lens.model_bridge.sources import build_bridge_from_module"
-_BRIDGE = "from transformer_lens.model_bridge import TransformerBridge"
-_TL_CONFIG = "from transformer_lens.config import TransformerBridgeConfig"
-_FACTORY = "from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory"
+
+def _expert_kernel(case: Case) -> dict[str, str]:
+    """HF's grouped expert kernel takes tiny sizes only in float32."""
+    return {} if case.dtype == "float32" else {"experts_implementation": "eager"}
 
 
-@dataclass(frozen=True)
-class Source:
-    """Lines of a reproducer."""
+class Origin(ABC):
+    has_drawn_weights = True
 
-    imports: list[str]
-    lines: list[str]
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self.adapter_under_test: type | None = None  # One that TL does not ship, so a script must register it.
 
+    @property
+    def has_model(self) -> bool:
+        return isinstance(self, ModelOrigin)
 
-def keywords(values: Mapping[Any, Any]) -> str:
-    if all(name.isidentifier() for name in values):
-        return ", ".join(f"{name}={value!r}" for name, value in values.items())
-    return f"**{values!r}"
-
-
-def _experts_for(dtype: torch.dtype) -> dict[str, str]:
-    """The grouped expert kernels have no float64."""
-    return {"experts_implementation": "eager"} if dtype == torch.float64 else {}
+    @abstractmethod
+    def space(self, seed: int) -> Space: ...
 
 
-class Origin:
+class ModelOrigin(Origin):
     """A model class that transformers ships."""
 
-    has_model = True
-    has_drawn_weights = True
-    adapter_under_test: type | None = None  # One that TL does not ship, so a script must register it.
-
     def __init__(self, key: str, model_class: Any, config_class: Any = None) -> None:
-        self.key, self.model_class = key, model_class
+        super().__init__(key)
+        self.model_class = model_class
         self.config_class = config_class or model_class.config_class
         self.main_input: str = getattr(model_class, "main_input_name", "input_ids")
+        self._classes: tuple[Any, Any] = self.config_class, model_class  # As the steps name them.
+        self.modules = frozenset({model_class.__module__, self.config_class.__module__})  # Grows as models are built.
 
     def space(self, seed: int) -> Space:
         impossible = frozenset() if self.model_class._supports_sdpa else frozenset({"sdpa"})
         needs_media = self.main_input != "input_ids"
         return Space(self.key, Schema.of(self.config_class), seed=seed, impossible=impossible, needs_media=needs_media)
 
-    def allocate(self, case: Case) -> Any:
-        config = copy.deepcopy(case.config) | {"architectures": [self.key]}
-        kernels = {"attn_implementation": config.pop(ATTENTION, "eager")} | _experts_for(getattr(torch, case.dtype))
-        return self.model_class(self.config_class(**config, **kernels))
+    @cached_property
+    def _defaults(self) -> dict[str, str]:
+        return {field.name: repr(field.default) for field in fields.fields_of(self.config_class)}
+
+    def config_step(self, case: Case) -> Step:
+        # None is left in: it also stands for a field whose default is made by a factory, or is missing.
+        needed = {k: v for k, v in case.config.items() if v is None or self._defaults.get(k) != repr(v)}
+        needed |= {"architectures": [self.key], "attn_implementation": needed.pop(ATTENTION, "eager")}
+        return Step("config", self._classes[0], **copy.deepcopy(needed), **_expert_kernel(case))
+
+    def _first_steps(self, case: Case) -> list[Step]:
+        return [self.config_step(case), Step("hf", building.drawn_model, self._classes[1], seed=case.weight_seed)]
+
+    def model_steps(self, case: Case) -> list[Step]:
+        steps = self._first_steps(case)
+        if case.nudge:
+            steps.append(Step("hf", building.nudged, case.nudge, seed=case.weight_seed))
+        if case.dtype != "float32":
+            steps.append(Step("hf", building.cast, getattr(torch, case.dtype)))
+        return steps
+
+    def wrap_step(self, case: Case) -> Step:
+        if case.loader == "module":
+            return Step("bridge", building.wrapped, self.key)
+        return Step("bridge", building.booted, **self.boot_options(case))
+
+    def boot_options(self, case: Case) -> dict[str, Any]:
+        overrides: dict[str, Any] = {} if self.key == self.model_class.__name__ else {"architectures": [self.key]}
+        overrides |= {f"_{name}_internal": value for name, value in _expert_kernel(case).items()}
+        return {"device": "cpu"} | ({"hf_config_overrides": overrides} if overrides else {})
 
     def build(self, case: Case) -> Any:
-        torch.manual_seed(case.weight_seed)
-        model = self.allocate(case).eval()
-        if self.has_drawn_weights:
-            draw_weights(model, case.weight_seed)
-        if case.nudge:
-            for weight in model.parameters():
-                weight.data.mul_(1 + case.nudge * torch.randn(weight.shape))
-        return model.double() if case.dtype == "float64" else model
+        return perform(self.model_steps(case))
 
     def wrap(self, model: Any, case: Case) -> Any:
-        if case.loader == "module":
-            return build_bridge_from_module(model, self.key, hf_config=model.config)
-        with tempfile.TemporaryDirectory() as folder:
-            model.save_pretrained(folder)
-            options = self._boot_options(case)
-            return TransformerBridge.boot_transformers(folder, tokenizer=_tokenizer(), dtype=model.dtype, **options)
+        return perform([self.wrap_step(case)], model)
 
-    def reloaded(self, model: Any) -> Any:
+    def reloaded(self, model: Any, case: Case) -> Any:
         """HF's own round trip through a checkpoint."""
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
-            return self.model_class.from_pretrained(folder, attn_implementation="eager", **_experts_for(model.dtype))
-
-    def _boot_options(self, case: Case) -> dict[str, Any]:
-        overrides: dict[str, Any] = {} if self.key == self.model_class.__name__ else {"architectures": [self.key]}
-        if case.dtype == "float64":
-            overrides["_experts_implementation_internal"] = "eager"
-        return {"device": "cpu"} | ({"hf_config_overrides": overrides} if overrides else {})
-
-    def registration_source(self) -> Source:
-        if self.adapter_under_test is None:
-            return Source([], [])
-        file = os.path.abspath(inspect.getfile(self.adapter_under_test))
-        loaded = f"runpy.run_path({file!r})[{self.adapter_under_test.__name__!r}]"
-        lines = [
-            f"SUPPORTED_ARCHITECTURES[{self.key!r}] = {loaded}",
-            f"ArchitectureAdapterFactory.register_adapter({self.key!r}, SUPPORTED_ARCHITECTURES[{self.key!r}])",
-        ]
-        return Source(["import runpy", f"{_FACTORY}, SUPPORTED_ARCHITECTURES"], lines)
-
-    def _class_source(self) -> tuple[str, str]:
-        return f"transformers.{self.config_class.__name__}", f"transformers.{self.model_class.__name__}"
-
-    def build_source(self, case: Case) -> Source:
-        """Defines `hf`, inside the script's `build()`."""
-        config_class, model_class = self._class_source()
-        defaults = {field.name: field.default for field in fields.fields_of(self.config_class)}
-        needed = {k: v for k, v in case.config.items() if k not in defaults or repr(defaults[k]) != repr(v)}
-        attention = needed.pop(ATTENTION, "eager")
-        config = f"{config_class}({keywords(needed | {'architectures': [self.key], 'attn_implementation': attention})})"
-        return Source([], [f"hf = {model_class}({config}).eval()"])
-
-    def wrap_source(self, case: Case) -> Source:
-        """Defines `bridge`."""
-        if case.loader == "module":
-            line = f"bridge = build_bridge_from_module(model := build(), {self.key!r}, hf_config=model.config)"
-            return Source([_FROM_MODULE], [line])
-        options = keywords(self._boot_options(case))
-        boot = f"bridge = TransformerBridge.boot_transformers(folder.name, tokenizer=tiny_tokenizer(), {options})"
-        lines = ["folder = tempfile.TemporaryDirectory()", "build().save_pretrained(folder.name)", boot]
-        return Source(["import tempfile", _BRIDGE], lines)
+            return self.model_class.from_pretrained(folder, attn_implementation="eager", **_expert_kernel(case))
 
 
-class RemoteCode(Origin):
+class RemoteCode(ModelOrigin):
     """Model code from a folder or the Hub, run because the user asked."""
 
-    def __init__(self, key: str, classes: tuple[Any, Any], source: str, revision: str | None) -> None:
-        super().__init__(key, classes[1], classes[0])
-        self._call = f"remote_classes({key!r}, {source!r}, {revision!r})"
+    def __init__(self, key: str, source: str, revision: str | None) -> None:
+        steps = (
+            Step("", building.remote_config_class, source, revision),
+            Step("", building.remote_model_class, key, source, revision),
+        )
+        config_class, model_class = (Loaded(perform([step]), step) for step in steps)
+        super().__init__(key, model_class.value, config_class.value)
+        self._classes = config_class, model_class
 
-    def _boot_options(self, case: Case) -> dict[str, Any]:
-        return super()._boot_options(case) | {"trust_remote_code": True}
-
-    def _class_source(self) -> tuple[str, str]:
-        return f"{self._call}[0]", f"{self._call}[1]"
+    def boot_options(self, case: Case) -> dict[str, Any]:
+        return super().boot_options(case) | {"trust_remote_code": True}
 
 
-class Checkpoint(Origin):
+class Checkpoint(ModelOrigin):
     """Real weights. Only the inputs and the bridge's options are drawn."""
 
     has_drawn_weights = False
 
-    def __init__(self, origin: Origin, location: str) -> None:
+    def __init__(self, origin: ModelOrigin, location: str) -> None:
         super().__init__(origin.key, origin.model_class, origin.config_class)
-        self._origin, self._location = origin, location
+        self._origin, self._location, self._classes = origin, location, origin._classes
 
     def space(self, seed: int) -> Space:
+        """Its cases carry the checkpoint's config, so that ledger conditions can read it."""
+        stored = _plain_values(self.config_class.from_pretrained(self._location).to_dict())
+        rules: dict[str, Rule] = {name: hold("the checkpoint's own", value) for name, value in stored.items()}
         impossible = frozenset({"final_norm"} | (set() if self.model_class._supports_sdpa else {"sdpa"}))
-        return Space(self.key, Schema("", {}, {}, {}, []), seed=seed, impossible=impossible)
+        return Space(self.key, Schema("", rules, {}, {}, []), seed=seed, impossible=impossible)
 
-    def _loading(self, case: Case) -> dict[str, Any]:
-        return {"attn_implementation": case.config[ATTENTION], "dtype": "float32"}
+    def _first_steps(self, case: Case) -> list[Step]:
+        options = {"attn_implementation": case.attention, "dtype": "float32"} | _expert_kernel(case)
+        return [Step("hf", building.pretrained_model, self._classes[1], self._location, **options)]
 
-    def allocate(self, case: Case) -> Any:
-        experts = _experts_for(getattr(torch, case.dtype))
-        return self.model_class.from_pretrained(self._location, **self._loading(case), **experts)
+    def boot_options(self, case: Case) -> dict[str, Any]:
+        return self._origin.boot_options(case)
 
-    def _boot_options(self, case: Case) -> dict[str, Any]:
-        return self._origin._boot_options(case)
 
-    def build_source(self, case: Case) -> Source:
-        model_class = self._origin._class_source()[1]
-        return Source([], [f"hf = {model_class}.from_pretrained({self._location!r}, {keywords(self._loading(case))})"])
+def _plain_values(config: dict[str, Any]) -> dict[str, Any]:
+    """Without what names code or only labels things."""
+    return {
+        name: _plain_values(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if not re.search("auto_map|implementation|label|^_name_or_path|^dtype|^task_specific", str(name))
+    }
 
 
 _TL_SIZES: dict[str, Rule] = {
@@ -199,7 +168,7 @@ def _tl_config(case: Case) -> dict[str, Any]:
     return {name: value for name, value in case.config.items() if name != ATTENTION}
 
 
-class Native(Origin):
+class Native(ModelOrigin):
     """TL's own model class. The oracle is the same model before it is wrapped."""
 
     def __init__(self, key: str) -> None:
@@ -226,28 +195,19 @@ class Native(Origin):
         }
         return Space(self.key, Schema("", rules, {}, {}, []), seed=seed, impossible=frozenset({"loader"}))
 
-    def allocate(self, case: Case) -> Any:
-        return self.model_class(TransformerBridgeConfig(**_tl_config(case)))
+    def config_step(self, case: Case) -> Step:
+        return Step("config", TransformerBridgeConfig, **_tl_config(case))
 
-    def wrap(self, model: Any, case: Case) -> Any:
-        return build_bridge_from_module(model, self.key, tl_config=model.cfg)
-
-    def build_source(self, case: Case) -> Source:
-        imports = [_TL_CONFIG, "from transformer_lens.model_bridge.sources.native import NativeModel"]
-        return Source(imports, [f"hf = NativeModel(TransformerBridgeConfig({keywords(_tl_config(case))})).eval()"])
-
-    def wrap_source(self, case: Case) -> Source:
-        line = f"bridge = build_bridge_from_module(model := build(), {self.key!r}, tl_config=model.cfg)"
-        return Source([_FROM_MODULE], [line])
+    def wrap_step(self, case: Case) -> Step:
+        return Step("bridge", building.wrapped_native, self.key)
 
 
 class AdapterOnly(Origin):
     """No model can be built, but the adapter can, with the multipliers that its source reads."""
 
-    has_model = False
-
     def __init__(self, key: str, adapter: type, reason: str) -> None:
-        self.key, self._adapter, self.reason = key, adapter, reason
+        super().__init__(key)
+        self._adapter, self.reason = adapter, reason
 
     def space(self, seed: int) -> Space:
         files = {inspect.getfile(cls) for cls in self._adapter.__mro__[:-2]}
@@ -258,15 +218,5 @@ class AdapterOnly(Origin):
         space = Space(self.key, Schema("", rules, {}, {}, []), seed=seed, base={"loader": "adapter"})
         return space.without_settings()
 
-    def adapter(self, case: Case) -> Any:
-        cfg = TransformerBridgeConfig.from_dict(_tl_config(case) | {"architecture": self.key})
-        vars(cfg).update(_tl_config(case))
-        return adapter_for(cfg)
-
-    def wrap_source(self, case: Case) -> Source:
-        lines = [
-            f"values = dict({keywords(_tl_config(case) | {'architecture': self.key})})",
-            "vars(cfg := TransformerBridgeConfig.from_dict(values)).update(values)",
-            "adapter = ArchitectureAdapterFactory.select_architecture_adapter(cfg)",
-        ]
-        return Source(["import transformer_lens.model_bridge", _TL_CONFIG, _FACTORY], lines)
+    def adapter_step(self, case: Case) -> Step:
+        return Step("adapter", building.lone_adapter, **_tl_config(case), architecture=self.key)

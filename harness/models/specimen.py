@@ -6,20 +6,25 @@ Public attributes are the fixtures that a probe can name as parameters.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from functools import cached_property
-from typing import Any
+import random
+from collections.abc import Callable, Iterator
+from functools import cached_property, wraps
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from harness.checking.refusals import wants_real_config
 from harness.core.case import Case
-from harness.core.results import Mode
-from harness.models import standalone
+from harness.core.errors import RejectedError
+from harness.core.outcomes import Mode
+from harness.models import building, standalone
 from harness.models.inputs import inputs_for
-from harness.models.origins import AdapterOnly, Origin
-from harness.models.tolerance import agree_easily, constant_ratio
+from harness.models.origins import AdapterOnly, ModelOrigin, Origin
+from harness.models.pristine import PATCHED_EARLIER, Patches
+from harness.models.steps import Step, perform
+from harness.models.tolerance import constant_ratio
+
+T = TypeVar("T")
 
 
 class Specimen:
@@ -28,47 +33,54 @@ class Specimen:
         self.origin, self.case = origin, case
         self.mode: Mode = "raw"
         self.flags: list[str] = []  # The gated hooks that are switched on right now.
-        self.shared: dict[Any, Any] = {}  # Work that several properties need, for the current mode.
+        self.final_norm: str | None = None
+        self.raw_logits: Tensor | None = None  # The raw bridge's output, once it has been asked for.
+        self.was_patched = False  # Whether TL changed HF's classes in the course of this case.
+        self._memo: dict[Any, Any] = {}
         self._bridge: Any = None
         self._processed = False
-        self.settled: set[tuple[str, str]] = set()  # (probe, hook) pairs that need no second look in the next mode.
-        if origin.has_model:
+        self._oracles: list[Any] = []
+        if isinstance(origin, ModelOrigin):
+            self._models = origin
+            self._patches = Patches(origin.modules)
             self._take_references()
-        else:
-            self._try_adapter()
-
-    def _try_adapter(self) -> None:
-        """Any other crash comes again inside the probe that asks for the adapter, and is a finding there."""
-        try:
-            self.adapter  # noqa: B018
-        except Exception as error:
-            if wants_real_config(error):
-                raise
 
     def _take_references(self) -> None:
         """Wrapping changes the model in place, so everything HF has to say is recorded first."""
-        model = self._unwrapped = self.origin.build(self.case)
+        model = self._first_model()
         self.has_decoder = bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else model.head
         self.head: str | None = next((path for path, module in model.named_modules() if module is head), None)
         vocab = head.weight.shape[0] if self.head else 16
-        inputs = inputs_for(self.case, self.origin.main_input, vocab, self.has_decoder)
+        inputs = inputs_for(self.case, self._models.main_input, vocab, self.has_decoder)
         self.x, self.kw, self.text, self.text_kw = inputs.x, inputs.kw, inputs.text, inputs.text_kw
+        self.input_kind = inputs.kind
         self._trace(model)
-        if self.case.final_norm == "identity" and self.final_norm:
-            standalone.make_identity(model.get_submodule(self.final_norm))
-            self._trace(model)
+        if steps := self._norm_steps():
+            self._trace(perform(steps, model))
         if not self.hf_logits.isfinite().all():
-            raise FloatingPointError("HF's own output is not finite")
+            raise RejectedError("HF's own output is not finite")
         self.hf_precap = self.hf_logits
         if self.head:
             self.hf_head_weight: Tensor = head.weight.clone()
             if constant_ratio(self.hf_logits, self.hf_head_output) is None and not self.has_decoder:
                 self.hf_precap = standalone.logits_before_cap(model, self.head, self.x, self.kw)
+        self._oracles.clear()
+        self._unwrapped = None if self._patches else model  # The bridge must run the patches.
+
+    def _first_model(self) -> Any:
+        model = self.new_hf()
+        modules = self._models.modules | {type(part).__module__ for part in model.modules()}
+        for name in modules & PATCHED_EARLIER.keys():
+            raise RuntimeError(f"{PATCHED_EARLIER[name]} is patched, so HF is no oracle; import harness.api first")
+        if modules == self._models.modules:
+            return model
+        self._models.modules, self._patches = modules, Patches(modules)
+        return self.new_hf() if self._patches else model
 
     def _trace(self, model: Any) -> None:
         """Run HF, noting its token embeddings, its last norm, and what reaches its output head."""
-        self.final_norm: str | None = None
+        self.final_norm = None
         self.embeddings: list[str] = []
         self.norm_feeds_head = False
         unembedded = [t for t in (self.x, self.kw.get("decoder_input_ids")) if t is not None]
@@ -97,65 +109,94 @@ class Specimen:
                     hooks.enter_context(module.register_forward_hook(lambda *call, path=path: note(path, *call)))
             self.hf_logits: Tensor = standalone.output(model, self.x, self.kw)
 
+    def _norm_steps(self) -> list[Step]:
+        wanted = self.case.final_norm == "identity" and self.final_norm
+        return [Step("hf", building.with_identity_norm, self.final_norm)] if wanted else []
+
+    def model_steps(self, case: Case | None = None) -> list[Step]:
+        return self._models.model_steps(case or self.case) + self._norm_steps()
+
+    def bridge_steps(self) -> list[Step]:
+        """From HF's model to the bridge in the present mode."""
+        processing = Step("bridge", building.in_compatibility_mode, **self.case.processing)
+        return [self._models.wrap_step(self.case), *[processing] * (self.mode == "compat")]
+
+    def new_hf(self, case: Case | None = None) -> Any:
+        """A fresh HF model that runs none of the adapter's patches."""
+        return self._oracle(lambda: perform(self.model_steps(case)))
+
+    def new_bridge(self) -> Any:
+        """A fresh bridge in the present mode, for a probe that would spoil the shared one."""
+        return perform(self.model_steps() + self.bridge_steps())
+
+    def reloaded_hf(self) -> Any:
+        """HF's model after its own save and load."""
+        return self._oracle(lambda: self._models.reloaded(self.hf, self.case))
+
+    def _oracle(self, make: Callable[[], Any]) -> Any:
+        with self._patches.lifted():
+            self._oracles.append(model := make())
+        self._patches.shield(model)
+        return model
+
+    def notice_patches(self) -> None:
+        """Keep from the oracles whatever TL has done to HF's classes since the last look."""
+        if self.origin.has_model and len(patches := Patches(self._models.modules)) != len(self._patches):
+            self._patches, self.was_patched = patches, True
+            for model in self._oracles:
+                patches.shield(model)
+
     def enter_compatibility_mode(self) -> None:
         self.mode = "compat"
-        self.shared.clear()
         for name in ("logits", "_cached_run"):
             vars(self).pop(name, None)
+
+    def random(self, label: str) -> random.Random:
+        """For drawing a call's options. The same case always draws the same ones."""
+        return random.Random(f"{self.case.weight_seed} {label}")
 
     @cached_property
     def hf(self) -> Any:
         """A second copy of the HF model, which TL never sees."""
-        return self._fresh(self.case)
-
-    def _fresh(self, case: Case) -> Any:
-        model = self.origin.build(case)
-        if case.final_norm == "identity" and self.final_norm:
-            standalone.make_identity(model.get_submodule(self.final_norm))
-        return model
+        return self.new_hf()
 
     @cached_property
     def eager_hf(self) -> Any:
         """An adapter may switch attention to eager, so where HF's kernels disagree there is no one oracle."""
-        return self.hf if self.case.attention == "eager" else self._fresh(self.case.plainly_loaded())
+        return self.hf if self.case.attention == "eager" else self.new_hf(self.case.plainly_loaded())
 
     @property
     def kernels(self) -> list[Any]:
         """HF's model under each attention kernel that the bridge may use."""
         return list(dict.fromkeys([self.hf, self.eager_hf]))
 
-    def hf_contradicts_itself(self) -> bool:
-        """Whether HF's model changes with the attention kernel, or in a save and load."""
-        try:
-            if self.case.loader == "boot":
-                other = self.origin.reloaded(self.hf)
-                weights = self.hf.state_dict()
-                if not all(torch.equal(weight, weights[name]) for name, weight in other.state_dict().items()):
-                    return True
-            elif self.case.attention == "sdpa":
-                other = self.eager_hf
-            else:
-                return False
-            return not agree_easily(standalone.output(other, self.x, self.kw), self.hf_logits)
-        except Exception:  # No TL code ran above.
-            return True
-
     @property
     def bridge(self) -> Any:
         if self._bridge is None:
-            self._bridge = self.origin.wrap(self._unwrapped, self.case)
+            model = perform(self.model_steps()) if self._unwrapped is None else self._unwrapped
+            self._bridge = perform(self.bridge_steps()[:1], model)
         if self.mode == "compat" and not self._processed:
             self._processed = True
-            self._bridge.enable_compatibility_mode(**self.case.processing)
+            perform(self.bridge_steps()[1:], self._bridge)
+        return self._bridge
+
+    @property
+    def wrapped_so_far(self) -> Any:
+        """The bridge if there is one yet, without making or changing it."""
         return self._bridge
 
     @property
     def adapter(self) -> Any:
-        return self.origin.adapter(self.case) if isinstance(self.origin, AdapterOnly) else self.bridge.adapter
+        if isinstance(self.origin, AdapterOnly):
+            return perform([self.origin.adapter_step(self.case)])
+        return self.bridge.adapter
 
     @cached_property
     def logits(self) -> Tensor:
-        return self.bridge(self.x, **self.kw)
+        logits = self.bridge(self.x, **self.kw)
+        if self.mode == "raw":
+            self.raw_logits = logits
+        return logits
 
     @cached_property
     def _cached_run(self) -> tuple[Tensor, Any]:
@@ -176,3 +217,19 @@ class Specimen:
         finally:
             while self.flags:
                 getattr(self.bridge, f"set_{self.flags.pop()}")(False)
+
+
+def once(*, per_mode: bool) -> Callable[[Callable[[Specimen], T]], Callable[[Specimen], T]]:
+    """For work on a specimen that several properties need."""
+
+    def decorate(work: Callable[[Specimen], T]) -> Callable[[Specimen], T]:
+        @wraps(work)
+        def remembered(specimen: Specimen) -> T:
+            key = work, specimen.mode if per_mode else None
+            if key not in specimen._memo:
+                specimen._memo[key] = work(specimen)
+            return specimen._memo[key]
+
+        return remembered
+
+    return decorate

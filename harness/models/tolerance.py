@@ -1,13 +1,11 @@
 """The one rule for whether two tensors agree."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.core.results import TOLERANCE
+from harness.core.outcomes import TOLERANCE
 
 
 def size_of(expected: Tensor, terms: Tensor | None = None) -> float:
@@ -38,15 +36,3 @@ def constant_ratio(actual: Tensor, expected: Tensor) -> float | None:
         return None
     ratio = float((actual * expected).sum() / torch.square(expected).sum())
     return ratio if ratio and agree_easily(actual, ratio * expected) else None
-
-
-def hf_alone(satisfies_claim: Callable[[], Any], reason: str) -> Callable[[], str | None]:
-    """An excuse for `check(unless=...)`: HF, run without TL, does not satisfy the claim either."""
-
-    def excuse() -> str | None:
-        try:
-            return None if satisfies_claim() else reason
-        except Exception as error:  # No TL code ran.
-            return f"{reason} ({type(error).__name__})"
-
-    return excuse

@@ -16,9 +16,9 @@ import pytest
 from harness.checking.claims import PROPERTIES, Claim
 from harness.core.errors import UsageError
 from harness.core.options import Options, add_options
-from harness.core.results import WORST_FIRST, ArchitectureReport
+from harness.core.outcomes import WORST_FIRST
+from harness.core.results import ArchitectureReport, Survey
 from harness.engine.recorder import Recorder
-from harness.engine.tasks import Survey
 from harness.findings.ledger import Ledger, ledger_for
 from harness.reports import terminal, wording
 
@@ -96,8 +96,9 @@ class Runner:
         if self._refused:  # Said once, not for every property.
             return []
         try:
-            if obj.name not in self._session.claims:  # A user's own property file, given to pytest directly.
-                self._session.add_claim(obj)
+            is_new = obj.name not in self._session.claims
+            self._session.add_claim(obj)
+            if is_new:  # A user's own property file, given to pytest directly.
                 vars(self).pop("_survey", None)
             return list(self._items(collector, obj.name))
         except UsageError as error:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import jinja2
 
-from harness.core.results import WORST_FIRST, Report, Result
+from harness.core.outcomes import WORST_FIRST
+from harness.core.results import Report, Result
 from harness.reports import wording
 
 _FIRST = ("logit_scale", "dla_sum", "residual_directions", "builds", "hf_parity", "compat_invariance")

@@ -16,6 +16,10 @@ def add_outputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--junit", "--junitxml", type=Path, metavar="FILE", help="write JUnit XML")
 
 
+def output_paths(arguments: argparse.Namespace) -> list[Path | None]:
+    return [getattr(arguments, name) for name in WRITERS]
+
+
 def write_outputs(arguments: argparse.Namespace, report: Report) -> None:
     for name, render in WRITERS.items():
         if path := getattr(arguments, name):

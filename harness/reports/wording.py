@@ -1,11 +1,11 @@
 """The phrases that every report format shares."""
 
 import json
-import re
 from collections import Counter, defaultdict
 from typing import Any, get_args
 
-from harness.core.results import Environment, Finding, Gate, Report, Status
+from harness.core.outcomes import Kind, Status
+from harness.core.results import Environment, Finding, Gate, Report
 
 
 def header(environment: Environment) -> str:
@@ -38,6 +38,7 @@ def facts(finding: Finding, blocked: list[str]) -> dict[str, str]:
         "symptom": f"{finding.symptom} ({mode})",
         "where": finding.where,
         "detail": finding.detail,
+        "hint": finding.hint,
         "expected": ", ".join(map(str, finding.expected)),
         "actual": ", ".join(map(str, finding.actual)),
         "ratio": finding.ratio and f"actual / expected = {finding.ratio:.5g} throughout",
@@ -63,7 +64,7 @@ def unchecked(report: Report) -> list[tuple[str, str, list[str]]]:
     everything = {result.property for result in report.results}
     for result in report.results:
         if not result.examples and result.reason and result.status != "error":
-            reason = re.split(r"(?<=[a-z)])\. ", result.reason)[0].partition("; the adapter-only")[0]
+            reason = next((aside.reason for aside in result.set_aside if aside.kind is Kind.UNAVAILABLE), result.reason)
             by_reason[result.architecture, reason].append(result.property)
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (architecture, reason), names in by_reason.items():
@@ -98,8 +99,9 @@ def remarks(report: Report) -> list[str]:
             lines.append(f"{key}: no rule draws {', '.join(coverage.undrawn_fields)}")
         if coverage.rejected and coverage.rejected >= 0.05 * coverage.drawn:
             lines.append(f"{key}: HF rejected {coverage.rejected} of {coverage.drawn} configs ({coverage.rejection})")
-    partly = {(r.architecture, r.reason) for r in report.results if (r.reason or "").startswith("partly unavailable")}
-    return lines + [f"{key}: {reason}" for key, reason in sorted(partly)]
+    lacks = ((r, aside) for r in report.results for aside in r.set_aside if aside.kind is Kind.UNAVAILABLE)
+    partly = {(result.architecture, aside.reason) for result, aside in lacks if result.examples}
+    return lines + [f"{key}: partly unavailable: {reason}" for key, reason in sorted(partly)]
 
 
 def verdict(report: Report) -> str:

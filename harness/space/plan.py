@@ -13,6 +13,7 @@ from harness.space.rules import Draw
 from harness.space.scope import Row
 
 _RANDOM_ROWS = {"smoke": 0, "ci": 3, "deep": 60}
+SMALLER_PROFILE = {"smoke": "smoke", "ci": "smoke", "deep": "ci"}
 _ROWS_FOR_RARE_VALUES = 18
 
 

@@ -7,6 +7,7 @@ from transformer_lens.tools.analysis import direct_logit_attribution
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.checking.heads import attention_bias
+from harness.core.outcomes import Kind
 from harness.models.specimen import Specimen
 
 Compared = tuple[Tensor, Tensor, Tensor]
@@ -68,17 +69,16 @@ def test_dla_sum(specimen: Specimen, check: Check) -> None:
     pos = max(case.position, -case.length)
     grid = 8 + torch.arange(specimen.hf_logits.shape[:2].numel()).reshape(specimen.hf_logits.shape[:2]) % 7
     plain: dict[str, Any] = {"right": 9, "wrong": 12, "pos": pos}
-    held = check(dla_sums_to_difference, unit="component", where="component", may_refuse=True, **plain)
-    if "final norm" in (check.verdict.skipped or "") and not check.verdict.compared:
+    held = check(dla_sums_to_difference, unit="component", where="component", **plain)
+    if held.refusal == "unfolded-final-norm":
         # logit_attrs reads the same unfolded norm and does not refuse.
-        check(logit_attrs_sum_to_difference, where="unfolded final norm", may_refuse=True, **plain)
-        check.verdict.compared = False  # A refusal is no example of the sum.
+        check(logit_attrs_sum_to_difference, where="unfolded final norm", **plain)
         return
-    if check.verdict.compared:
-        check(logit_attrs_sum_to_difference, where="logit_attrs", may_refuse=True, **plain)
-    check(dla_sums_to_difference, unit="layer", where="layer", may_refuse=True, **plain)
-    if check(dla_sums_to_difference, unit="head", where="head", may_refuse=True, **plain):
-        check(heads_sum_to_attention_row, right=9, wrong=12, may_refuse=True)
+    if held.kind in (Kind.HELD, Kind.FAILED):
+        check(logit_attrs_sum_to_difference, where="logit_attrs", **plain)
+    check(dla_sums_to_difference, unit="layer", where="layer", **plain)
+    if check(dla_sums_to_difference, unit="head", where="head", **plain):
+        check(heads_sum_to_attention_row, right=9, wrong=12)
     if held:
         forms: list[tuple[Any, Any, int | None]] = [
             (grid[0, 0], grid[0, 0] + 1, None),

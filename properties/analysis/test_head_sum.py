@@ -44,15 +44,17 @@ def test_head_sum(specimen: Specimen, check: Check) -> None:
     """Head results and the output bias sum to hook_attn_out."""
     check.require_cache()
     cached, names = specimen.cache.cache_dict, blocks(specimen)
-    check.note("no block has an attention that TL splits into heads")
-    if "blocks.0" not in names:
-        for attn in (f"{block}.{kind}" for block in names for kind in ("attn", "self_attn", "cross_attn")):
-            if f"{attn}.hook_z" in cached:
-                check(projected_heads_sum_to_output, attn=attn, where=attn, may_refuse=True)
+    attentions = [f"{block}.{kind}" for block in names for kind in ("attn", "self_attn", "cross_attn")]
+    if "blocks.0" not in names and (split := [attn for attn in attentions if f"{attn}.hook_z" in cached]):
+        for attn in split:
+            check(projected_heads_sum_to_output, attn=attn, where=attn)
         return
-    layers = [n for n, block in enumerate(specimen.bridge.blocks) if "attn" in block._modules]
-    held = [check(heads_sum_to_attn_out, layer=n, where=f"blocks.{n}.hook_attn_out", may_refuse=True) for n in layers]
-    if layers and all(held) and "use_attn_result" in specimen.case.hook_flags:
+    stack = specimen.bridge.blocks if "blocks.0" in names else []
+    layers = [n for n, block in enumerate(stack) if "attn" in block._modules]
+    if not layers:
+        check.skip("no block has an attention that TL splits into heads")
+    held = [check(heads_sum_to_attn_out, layer=n, where=f"blocks.{n}.hook_attn_out") for n in layers]
+    if all(held) and "use_attn_result" in specimen.case.hook_flags:
         offered_hooks(specimen, check)
         if "use_attn_result" in specimen.flags:
             check(

@@ -25,4 +25,4 @@ def test_logit_lens(specimen: Specimen, check: Check) -> None:
     if not hasattr(analysis, "logit_lens"):
         check.skip("this TransformerLens has no logit_lens")
     for pos in (None, max(specimen.case.position, -specimen.case.length)):
-        check(last_entry_is_hfs_output, pos=pos, may_refuse=True)
+        check(last_entry_is_hfs_output, pos=pos)

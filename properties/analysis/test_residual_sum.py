@@ -63,13 +63,17 @@ def test_residual_sum(specimen: Specimen, check: Check) -> None:
                 writers.append("hook_cross_attn_out" if named else "cross_attn.hook_out")
             if all(f"{block}.{name}" in cached for name in ("hook_resid_pre", *writers)):
                 check(sublayers_sum_to_block_update, block=block, writers=writers, where=block)
-        check.skip("the blocks have no residual hooks")
-    held = [check(embeddings_sum_to_stream, may_refuse=True)]
+            else:
+                check.note("a block lacks its residual hooks, which hook_surface judges")
+        return
+    held = [check(embeddings_sum_to_stream)]
     for layer in range(len(specimen.bridge.blocks)):
         for end in ("resid_mid", "resid_post"):
             hook = f"blocks.{layer}.hook_{end}"
             if end == "resid_post" or hook in cached:
-                held.append(check(rows_sum_to_block_update, layer=layer, end=end, where=hook, may_refuse=True))
+                held.append(check(rows_sum_to_block_update, layer=layer, end=end, where=hook))
+            else:
+                check.note("a block has no hook_resid_mid, which hook_surface judges")
     # What HF adds after its last block may count as part of the stream.
     if all(held) and not (specimen.final_norm and check.holds(rows_sum_to_final_norm_input)):
         check(rows_sum_to_hfs_stream, last_block=components(specimen)[f"blocks.{layer}"])

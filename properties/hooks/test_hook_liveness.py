@@ -7,11 +7,11 @@ from torch import Tensor
 
 from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.excuses import hf_alone
 from harness.checking.hooks import by_kind, doubtful_hooks, offered_hooks
 from harness.models.anatomy import hf_responds
 from harness.models.specimen import Specimen
 from harness.models.standalone import wave
-from harness.models.tolerance import hf_alone
 
 
 def edited(value: Tensor) -> Tensor:
@@ -61,11 +61,8 @@ def test_hook_liveness(specimen: Specimen, check: Check) -> None:
     in_place = specimen.case.edit == "in_place"
     doubtful = doubtful_hooks(specimen, offered_hooks(specimen, check), in_place)
     check.passed()
-    for kind, names in by_kind(list(doubtful)).items():
+    for names in by_kind(list(doubtful)).values():
         for name in names:
-            if ("liveness", kind) in specimen.settled or ("liveness", name) in specimen.settled:
-                continue
             excuse = hf_alone(partial(_hf_heeds, specimen, name, doubtful[name]), "HF ignores the value")
-            failures = len(check.verdict.failures)
-            if not check(edit_reaches_output, name=name, in_place=in_place, where=name, unless=excuse):
-                specimen.settled.add(("liveness", kind if len(check.verdict.failures) > failures else name))
+            if check(edit_reaches_output, name=name, in_place=in_place, where=name, unless=excuse).failure:
+                break  # The other layers would give the same finding.

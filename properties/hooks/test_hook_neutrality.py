@@ -45,7 +45,5 @@ def test_hook_neutrality(specimen: Specimen, check: Check) -> None:
     if specimen.flags and not check(gates_keep_output, where=" ".join(specimen.flags)):
         return
     for probe in (forward_hooks_change_nothing, backward_hooks_change_nothing):
-        unblamed = [hook for hook in offered if (probe.__name__, hook) not in specimen.settled]
-        for hooks, family in culprits(unblamed, partial(_holds, check, probe)):
+        for hooks in culprits(offered, partial(_holds, check, probe)):
             check(probe, hooks=hooks, where=hooks[0] if len(by_kind(hooks)) == 1 else "several hooks together")
-            specimen.settled.update((probe.__name__, hook) for hook in family)

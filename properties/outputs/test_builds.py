@@ -18,6 +18,6 @@ def forward_pass(logits: Tensor) -> None:
 @claim(needs=())
 def test_builds(specimen: Specimen, check: Check) -> None:
     """A config that HF runs can be wrapped, put in compatibility mode and run, or is refused on purpose."""
-    check.run(set_up, may_refuse=True)
+    check.run(set_up)
     check.run(forward_pass)
     check.passed()

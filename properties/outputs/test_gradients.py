@@ -5,10 +5,12 @@ from torch import Tensor
 
 from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.excuses import hf_alone
 from harness.checking.padding import padded_batch, positions_for
+from harness.models.inputs import InputKind
 from harness.models.specimen import Specimen
 from harness.models.standalone import output
-from harness.models.tolerance import agree_easily, hf_alone
+from harness.models.tolerance import agree_easily
 
 
 def embedding_gradient(model: Any, root: Any, embeddings: list[str], ids: Tensor, kw: dict[str, Any]) -> Tensor:
@@ -46,7 +48,7 @@ def test_gradients(specimen: Specimen, check: Check) -> None:
     """The gradient of a log-prob loss at the embedding output is finite everywhere
     and equals HF's at unmasked positions."""
     hf, ids, kw = specimen.hf, specimen.x, specimen.kw
-    if not ids.is_floating_point() and specimen.case.length > 1 and specimen.case.media is None:
+    if specimen.input_kind is InputKind.TOKENS and specimen.case.length > 1:
         ids, mask = padded_batch(specimen)
         kw = kw | positions_for(hf, mask) | {"attention_mask": mask}
 

@@ -4,12 +4,14 @@ import torch
 import transformers
 from torch import Tensor
 
-from harness.checking.checks import Check, Excuse
+from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.excuses import Excuse, hf_alone
 from harness.checking.padding import padded_batch, unpadded_rows
+from harness.models.inputs import InputKind
 from harness.models.specimen import Specimen
 from harness.models.standalone import comparable, output
-from harness.models.tolerance import agree_easily, hf_alone
+from harness.models.tolerance import agree_easily
 
 _HF_DIFFERS = "HF's own cached decoding differs from its full pass"
 
@@ -68,7 +70,7 @@ def _check_generation(specimen: Specimen, check: Check) -> None:
     ids, mask = padded_batch(specimen)
     padded = specimen.case.padding == "left" and not mask.all() and specimen.mode == "raw"
     if check(generated_logits_are_full_pass, unless=excuse(specimen.text, torch.ones_like(mask))) and padded:
-        check(padded_generation_is_full_pass, ids=ids, mask=mask, unless=excuse(ids, mask), may_refuse=True)
+        check(padded_generation_is_full_pass, ids=ids, mask=mask, unless=excuse(ids, mask))
 
 
 @claim()
@@ -81,7 +83,7 @@ def test_kv_cache(specimen: Specimen, check: Check) -> None:
         check.skip("the model itself has no cache")
     if not specimen.has_decoder:  # TL's generate() never caches for an encoder-decoder.
         _check_generation(specimen, check)
-    first, rest = (specimen.x if specimen.x.is_floating_point() else text), specimen.text_kw
+    first, rest = (specimen.x if specimen.input_kind is InputKind.MEDIA else text), specimen.text_kw
     if specimen.case.length > 1:
         excuse = hf_alone(
             lambda: agree_easily(in_two_steps(hf, hf.config, first, rest), output(hf, first, rest)), _HF_DIFFERS

@@ -5,10 +5,13 @@ from torch import Tensor
 
 from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.excuses import hf_alone
 from harness.checking.padding import padded_batch, positions_for, unpadded_rows
+from harness.core.outcomes import Kind
+from harness.models.inputs import InputKind
 from harness.models.specimen import Specimen
 from harness.models.standalone import comparable, output
-from harness.models.tolerance import agree_easily, hf_alone
+from harness.models.tolerance import agree_easily
 
 
 def real_logits(logits: Tensor, mask: Tensor, kw: dict[str, Any]) -> Tensor:
@@ -60,21 +63,21 @@ def _hf_ignores_padding(specimen: Specimen, ids: Tensor, mask: Tensor) -> bool:
 def test_padding(specimen: Specimen, check: Check) -> None:
     """In a padded batch, real tokens get HF's logits for the unpadded row.
     Where HF ignores the mask, they get HF's padded output."""
-    if specimen.x.is_floating_point():
+    if specimen.input_kind is InputKind.MEDIA:
         check.skip("the model's input is not tokens")
     if specimen.case.length < 2:
         check.skip("one token leaves no room for padding")
     case, reason = specimen.case, "HF itself cannot ignore the padding"
     ids, mask = padded_batch(specimen)
     excuse = hf_alone(lambda: _hf_ignores_padding(specimen, ids, mask), reason)
-    if check(padding_is_ignored, ids=ids, mask=mask, unless=excuse):
+    if outcome := check(padding_is_ignored, ids=ids, mask=mask, unless=excuse):
         if case.loader == "boot" and specimen.mode == "raw":  # Only that loader has a tokenizer.
             count = case.batch if specimen.has_decoder else 2
             strings: dict[str, Any] = {"texts": (["fad", "bcehg"] * count)[:count], "side": case.padding}
             batch = check.run(padded_strings, **strings)
             excuse = hf_alone(lambda: _hf_ignores_padding(specimen, *batch), reason)
             check(strings_ignore_padding, unless=excuse, **strings)
-    elif not check.verdict.failures:
+    elif outcome.kind is Kind.EXCUSED:
         kw = specimen.text_kw | positions_for(specimen.hf, mask)
 
         def hf_has_one_answer() -> bool:

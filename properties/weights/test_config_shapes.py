@@ -6,6 +6,7 @@ from torch import Tensor
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.models.anatomy import blocks
+from harness.models.inputs import InputKind
 from harness.models.specimen import Specimen
 
 # A projection's name in its sublayer -> its accessors.
@@ -96,7 +97,7 @@ def test_config_shapes(specimen: Specimen, check: Check) -> None:
     if specimen.mode == "raw":
         for name, real in _real_sizes(specimen, owners).items():
             check(cfg_states_real_size, name=name, real=real, where=f"cfg.{name}", exact=True)
-        if specimen.embeddings and "embed" in bridge._modules and not specimen.x.is_floating_point():
+        if specimen.embeddings and "embed" in bridge._modules and specimen.input_kind is not InputKind.MEDIA:
             check(embedding_is_hfs, where="W_E", exact=True)
     for part, (weight, bias) in _PROJECTIONS.items():
         having = [o for o in owners if part in _OWNERS[o.rpartition(".")[2]].split()]
@@ -110,7 +111,6 @@ def test_config_shapes(specimen: Specimen, check: Check) -> None:
                 weight=weight,
                 bias=bias,
                 where=weight,
-                may_refuse=True,
             )
             for owner in having
         ]
@@ -118,4 +118,4 @@ def test_config_shapes(specimen: Specimen, check: Check) -> None:
             for name in (weight, bias):
                 layers = [getattr(bridge.get_submodule(owner), name, None) for owner in having]
                 if name != "b_gate" and all(t is not None and t.shape == layers[0].shape for t in layers):  # type: ignore[union-attr]
-                    check(stack_is_the_layers, owners=having, name=name, where=f"bridge.{name}", may_refuse=True)
+                    check(stack_is_the_layers, owners=having, name=name, where=f"bridge.{name}")
