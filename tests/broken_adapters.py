@@ -100,7 +100,7 @@ class MistypedImport(Llama):
 
 class NeedsLibraryWhenBooting(Llama):
     def prepare_loading(self, model_name, model_kwargs):
-        raise ImportError("loading needs the optional package fancy")
+        raise ImportError("loading needs the optional package timm")
 
 
 class FixedEpsilon(Llama):

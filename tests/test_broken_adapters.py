@@ -3,13 +3,13 @@
 import re
 from collections import Counter
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import broken_adapters as broken
 import pytest
 
 from harness.checking.claims import load_claims
-from harness.reports.wording import remarks
 from tools.run_scripts import outcomes
 
 LLAMA, GRANITE, COHERE = "LlamaForCausalLM", "GraniteForCausalLM", "CohereForCausalLM"
@@ -126,17 +126,18 @@ def test_a_refusal_is_not_a_pass(tmp_path):
     from harness.api import check_architecture
 
     report = check_architecture(LLAMA, adapter=broken.RefusesEverything, profile="smoke", out=tmp_path)
-    assert {result.status for result in report.results} == {"not_applicable"}
+    assert {(result.status, result.examples) for result in report.results} == {("failed", 0)}
     assert report.exit_status() == 2
 
 
+@pytest.mark.skipif(find_spec("timm") is not None, reason="the vision extra is installed")
 def test_a_library_that_only_some_cases_need_is_named_in_the_summary(tmp_path):
     from harness.api import check_architecture
 
     options = {"adapter": broken.NeedsLibraryWhenBooting, "properties": ["hf_parity"], "profile": "smoke"}
     report = check_architecture(LLAMA, **options, out=tmp_path)
-    assert [result.status for result in report.results] == ["passed"]
-    assert f"{LLAMA}: partly unavailable: loading needs the optional package fancy" in remarks(report)
+    assert [(r.status, r.set_aside_cases) for r in report.results] == [("passed", {"unavailable": 1})]
+    assert "pip install '.[vision]'" in report.results[0].reason
 
 
 def test_a_crash_fails_the_run_even_if_builds_was_not_selected(check):

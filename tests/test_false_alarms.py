@@ -15,5 +15,5 @@ CASES = sorted(Path(__file__).with_name("data").glob("sound_cases/*.json"))
 def test_a_sound_case_raises_no_alarm(path):
     session, case = Session(Options()), Case.model_validate_json(path.read_text())
     (verdict,) = session.run_cases([(case, path.stem.partition("-")[0])])
-    assert verdict.compared or verdict.skipped
+    assert verdict.ran and verdict.outcomes
     assert [failure.symptom for failure in verdict.failures if not session.ledger.entry_for(case, failure)] == []

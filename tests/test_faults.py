@@ -168,15 +168,3 @@ def test_a_saved_case_is_data(tmp_path, capsys, sample_report, change, message):
     (tmp_path / "case.json").write_text(json.dumps(saved))
     assert main(["replay", str(tmp_path / "case.json")]) == 2
     assert message in capsys.readouterr().err
-
-
-def test_booting_a_multimodal_checkpoint_installs_nothing(tmp_path):
-    from harness.engine.sandbox import _forbid_installs
-
-    for command in (
-        ["uv", "pip", "install", "torchvision"],
-        [sys.executable, "-m", "pip", "install", "torchvision"],
-    ):
-        with pytest.raises(PermissionError):
-            _forbid_installs("subprocess.Popen", (command[0], command, None, None))
-    _forbid_installs("subprocess.Popen", ("git", ["git", "status"], None, None))

@@ -2,12 +2,18 @@ import json
 
 import broken_adapters as broken
 import pytest
+import torch
+import transformers
+from transformer_lens.model_bridge import supported_architectures as shipped
 
 from harness.cli import main
 from harness.core import conditions
 from harness.core.errors import UsageError
 from harness.core.options import Options
+from harness.core.outcomes import Kind
+from harness.core.refusals import packaged_refusals
 from harness.engine.session import Session
+from harness.engine.spelling import require_known_names
 from harness.findings.ledger import PACKAGED, read_ledger
 from tools.audit_ledger import gather
 from tools.run_scripts import outcomes
@@ -32,15 +38,23 @@ FACTS = {"heads": 4, "kv": 2, "bias": True, "cap": None, "flags": ["a or b"], "t
         ('flags lacks "a or b"', False),
         ('flags lacks "a"', True),
         ('typo lacks "a"', False),
+        ("(kv == 1 or kv == 2) and (heads == 4 or typo == 1)", True),
+        ("kv == 2 or (kv == 1 and heads == 5)", True),
+        ("(kv == 2 or kv == 1) and heads == 5", False),
+        ("heads ** 0.5 == kv and width / (kv + 2) == 2", True),
+        ("heads ** 99999999 > 1", False),
     ],
 )
 def test_conditions(clause, expected):
     assert conditions.holds(clause, FACTS) is expected
 
 
-@pytest.mark.parametrize("clause", ["__import__('os').system('true')", "kv == open('x')", "kv = 2", ""])
+@pytest.mark.parametrize(
+    "clause",
+    ["__import__('os').system('true')", "kv == open('x')", "kv = 2", "", "not kv == 2", "kv is 2", "(kv == 2", "kv"],
+)
 def test_a_condition_is_data_and_never_code(clause):
-    with pytest.raises(ValueError, match=r"NAME OPERATOR VALUE|neither"):
+    with pytest.raises(ValueError, match="NAME OPERATOR VALUE"):
         conditions.validate(clause)
 
 
@@ -82,6 +96,83 @@ def test_an_entry_covers_its_bug_hides_no_other_and_is_reported_once_stale(check
     assert (mended.coverage[0].stale_entries, mended.exit_status()) == ([finding.name()], 0)
 
 
+class T5ScaleIsAbsurd(shipped.T5ArchitectureAdapter):
+    def output_logits_scale(self):
+        return -1000.0
+
+
+class OptWidthIsSeven(shipped.OptArchitectureAdapter):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self.cfg.d_mlp = 7
+
+
+class BertZIsQueries(shipped.BertArchitectureAdapter):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        attention = self.component_mapping["blocks"].submodules["attn"]
+        attention.hook_aliases = attention.hook_aliases | {"hook_z": "q.hook_out"}
+
+
+class BitNetLosesLaterOutputs(shipped.BitNetArchitectureAdapter):
+    def preprocess_weights(self, state_dict):
+        later = [key for key in state_dict if key.endswith("attn.o.weight") and not key.startswith("blocks.0.")]
+        return state_dict | {key: torch.zeros_like(state_dict[key]) for key in later}
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "adapter"),
+    [
+        ("T5ForConditionalGeneration", "logit_scale", T5ScaleIsAbsurd),
+        ("OPTForCausalLM", "config_shapes", OptWidthIsSeven),
+        ("BertForMaskedLM", "head_sum", BertZIsQueries),
+        ("BitNetForCausalLM", "compat_invariance", BitNetLosesLaterOutputs),
+    ],
+)
+def test_another_wrong_answer_with_a_known_symptom_is_new(check, key, name, adapter):
+    assert check(key, name, seed=9)[name].status == "known"
+    assert check(key, name, seed=9, adapter=adapter)[name].status == "failed"
+
+
+def test_an_accepted_entry_knows_its_own_wrong_answer(check, tmp_path):
+    def scaled(factor):
+        return type("Scaled", (broken.Llama,), {"output_logits_scale": lambda _: factor, "__module__": __name__})
+
+    ledger, name = str(tmp_path / "known.toml"), "logit_scale"
+    for finding in check("llama", name, adapter=scaled(2.0))[name].findings:
+        assert main(["accept", finding.saved_case, "--known", ledger, "--cause", "x"]) == 0
+    statuses = [
+        check("llama", name, adapter=scaled(factor), known=ledger, seed=3)[name].status for factor in (2.0, 3.0)
+    ]
+    assert statuses == ["known", "failed"]
+
+
+def test_a_checkpoint_has_the_known_bugs_of_its_config(tmp_path):
+    config = transformers.T5Config(d_model=32, d_kv=8, d_ff=20, num_layers=1, num_heads=4, vocab_size=40)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    options = Options(checkpoint=str(tmp_path), property=("logit_scale",), profile="smoke")
+    *_, report = Session(options).check("T5ForConditionalGeneration")
+    assert {finding.known for finding in report.results[0].findings} == {"t5-output-scale"}
+
+
+@pytest.mark.parametrize("key", ["when", "unless"])
+def test_a_misspelt_field_is_an_error(tmp_path, key):
+    pinned = json.dumps({"architecture": "LlamaForCausalLM", "config": {}})
+    entry = "id = 'x'\ntitle = ''\ncause = ''\narchitectures = ['Llama*LM']\nproperties = ['builds']\nsymptoms = ['*']"
+    ledger = tmp_path / "known.toml"
+    ledger.write_text(f"version = 1\n[[finding]]\n{entry}\npinned = '{pinned}'\n{key} = ['mlp_bais == true']\n")
+    with pytest.raises(UsageError, match=r"names mlp_bais, .* nearest: mlp_bias"):
+        Session(Options(known=str(ledger)))
+    ledger.write_text(ledger.read_text().replace("bais", "bias"))
+    assert Session(Options(known=str(ledger))).ledger.finding[0].id == "x"
+
+
+def test_the_packaged_entries_are_described_and_spelt_right():
+    entries = read_ledger(PACKAGED).finding
+    assert [entry.id for entry in entries if entry.kind is None or entry.by_default is None] == []
+    require_known_names([*entries, *packaged_refusals()], Session(Options()).architectures, trusted=set())
+
+
 def test_the_audit_notices_an_entry_that_lacks_a_condition():
     (entry,) = [entry for entry in read_ledger(PACKAGED).finding if entry.id == "neox-no-bias"]
     *_, outcome = Session(Options(profile="smoke")).check("GPTNeoXForCausalLM", ["builds"])
@@ -99,12 +190,14 @@ def test_every_packaged_entry_reproduces_without_the_harness(tmp_path):
     scripts, expected = [], {}
     for entry in entries:
         own = [next(verdicts) for _ in entry.properties]
-        if "vision extra" in (own[0].unavailable or ""):  # CI runs this test with the extra too.
+        if "vision extra" in "".join(own[0].reasons(Kind.UNAVAILABLE)):  # CI runs this test with the extra too.
             continue
         failures = [f for verdict in own for f in verdict.failures if entry.covers(entry.pinned, f)]
-        assert failures, f"{entry.id}: {json.dumps([v.unavailable or v.rejected for v in own])}"
+        assert failures, f"{entry.id}: {[v.reasons(*Kind) for v in own]}"
         scripts.append(tmp_path / f"{entry.id}.py")
         scripts[-1].write_text(failures[0].script)
-        kind = failures[0].symptom.split()[1]
-        expected[entry.id] = kind if kind.endswith("Error") else "AssertionError"
+        expected[entry.id] = failures[0].exception or "AssertionError"
+        if failures[0].fingerprint is not None:
+            moved = failures[0].model_copy(update={"fingerprint": failures[0].fingerprint * 1.01 + 0.01})
+            assert not entry.covers(entry.pinned, moved), f"{entry.id} would cover another wrong answer"
     assert dict(zip(expected, outcomes(scripts), strict=True)) == expected

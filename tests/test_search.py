@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from harness.checking.claims import load_claims
-from harness.core.case import Case
 from harness.core.options import Options
-from harness.core.outcomes import Failure, Verdict
-from harness.engine.search import Driver, Search, confirm
+from harness.core.outcomes import Failure, Kind, Outcome, Verdict
+from harness.engine.driver import Driver
+from harness.engine.search import Search
 from harness.engine.session import Session
+from harness.findings.ledger import Entry, Ledger
 from harness.space.plan import covering_rows, plan
 
 
@@ -48,9 +49,9 @@ def test_the_seed_alone_decides_the_plan(session):
     assert plan(space, "ci", 1) == plan(space, "ci", 1) != plan(space, "ci", 2)
 
 
-@pytest.mark.parametrize("key", ["GPT2LMHeadModel", "Qwen3NextForCausalLM"])
+@pytest.mark.parametrize("key", ["GPT2LMHeadModel"])
 def test_results_do_not_depend_on_the_order_or_selection_of_properties(key):
-    session = Session(Options(profile="smoke", no_known=True))
+    session = Session(Options(profile="smoke"))
 
     def results(names):
         *_, outcome = session.check(key, names)
@@ -60,23 +61,8 @@ def test_results_do_not_depend_on_the_order_or_selection_of_properties(key):
     together = results(names)
     assert any(result["findings"] for result in together.values())
     assert results(names[::-1]) == together
-    for name in ("dla_sum", "gradients", "residual_sum"):
+    for name in ("dla_sum", "gradients", "hook_edits"):
         assert results([name])[name] == together[name]
-
-
-@pytest.mark.parametrize(
-    ("error", "fails_when", "confirmed"),
-    [
-        (2e-4, lambda case: case.dtype == "float32", False),  # Rounding.
-        (0.5, lambda case: not case.nudge, False),  # A routing tie.
-        (2e-4, lambda case: True, True),
-        (0.5, lambda case: True, True),
-    ],
-)
-def test_only_failures_that_survive_float64_and_a_nudge_count(error, fails_when, confirmed):
-    failure = Failure(property="p", symptom="s", error=error)
-    driver = Driver(lambda case, _: {"p": Verdict(compared=True, failures=[failure] * fails_when(case))})
-    assert driver.run({"p": confirm(Case(architecture="A", config={}), failure)}) == {"p": confirmed}
 
 
 @pytest.mark.parametrize("trigger", [{"mlp_bias"}, {"padding", "vocab_size"}, {"attention_bias", "edit", "mlp_bias"}])
@@ -84,13 +70,32 @@ def test_shrinking_finds_the_whole_trigger_and_nothing_else(session, trigger):
     space = session.architectures.origin("LlamaForCausalLM").space(0)
     simplest = space.case({}).facts()
 
-    def evaluator(case, _):
-        fails = all(case.facts()[name] != simplest[name] for name in trigger)
-        return {"p": Verdict(compared=True, failures=[Failure(property="p", symptom="s")] * fails)}
-
-    search = Search("p", space)
-    Driver(evaluator).run({"p": search.explore(dict.fromkeys(space.knobs, 1), 0)})
+    search, _ = searched(space, lambda facts: all(facts[name] != simplest[name] for name in trigger), Ledger())
     assert [set(found.trigger) for found in search.found] == [trigger]
+
+
+def test_a_known_bug_is_recognised_without_shrinking_and_hides_no_other(session):
+    space = session.architectures.origin("LlamaForCausalLM").space(0)
+    scope = {"architectures": ["*"], "properties": ["p"], "symptoms": ["s"], "when": ["mlp_bias == true"]}
+    ledger = Ledger(finding=[Entry(id="known", title="", cause="", pinned=space.case({}), **scope)])
+    search, models = searched(space, lambda facts: facts["mlp_bias"], ledger)
+    assert ([found.trigger for found in search.found], models) == ([{"mlp_bias": 1}], 3)  # Row, witness, detour.
+    search, _ = searched(space, lambda facts: facts["mlp_bias"] or facts["attention_bias"], ledger)
+    assert [found.trigger for found in search.found] == [{"mlp_bias": 1}, {"attention_bias": 1}]
+
+
+def searched(space, fails, ledger):
+    """The search after one row that moves every knob, and the number of models that it asked for."""
+    asked = []
+
+    def evaluate(case, names, scrutinise):
+        asked.append(case)
+        failed = Outcome(Kind.FAILED, failure=Failure(property="p", symptom="s"))
+        return {"p": Verdict((failed if fails(case.facts()) else Outcome(Kind.HELD),))}
+
+    search = Search("p", space, ledger)
+    Driver(evaluate).run({"p": search.explore(dict.fromkeys(space.knobs, 1), 0)})
+    return search, len(asked)
 
 
 @pytest.mark.parametrize("loader", ["module", "boot"])

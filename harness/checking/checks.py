@@ -15,13 +15,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from harness.checking import blame
-from harness.checking.excuses import Excuse
+from harness.checking.excuses import Excuse, excuse_for_crash
 from harness.checking.mismatch import mismatch
 from harness.checking.reproducer import Probe, script_for
 from harness.core.errors import one_line
@@ -34,6 +34,14 @@ from harness.models.traits import adapter_traits
 
 Text = str | Callable[[], str | None] | None
 """Words, or a function that is asked for them only after a failure."""
+
+
+class Hint(NamedTuple):
+    words: str
+    holds: str | None = None
+
+
+Hinting = str | Callable[[], Hint | str | None] | None
 
 
 class Stop(Exception):
@@ -56,7 +64,7 @@ class _Call:
     arguments: dict[str, Any]
     where: Text = None
     unless: Excuse | None = None
-    hint: Text = None
+    hint: Hinting = None
 
 
 class Check:
@@ -77,7 +85,7 @@ class Check:
         *,
         where: Text = None,
         unless: Excuse | None = None,
-        hint: Text = None,
+        hint: Hinting = None,
         exact: bool = False,
         **arguments: Any,
     ) -> Outcome:
@@ -127,9 +135,9 @@ class Check:
             return False
         return error <= TOLERANCE and bool(self.record(Outcome(Kind.HELD, error=error)))
 
-    def passed(self) -> None:
-        """Count a claim that has no two sides to compare, such as "it runs"."""
-        self.record(Outcome(Kind.HELD))
+    def passed(self, error: float = 0.0) -> Outcome:
+        """Count a claim that held without a probe of its own, such as "it runs"."""
+        return self.record(Outcome(Kind.HELD, error=error))
 
     def note(self, reason: str) -> None:
         """Part of the claim does not apply."""
@@ -175,7 +183,7 @@ class Check:
             crash, self._refusals, lambda listed: listed.expects(specimen.case, specimen.mode, adapter_traits(specimen))
         ):
             return Outcome(Kind.REFUSED, refusal.reason, refusal=refusal.id)
-        if reason := call.unless and call.unless():
+        if reason := excuse_for_crash(call.unless):
             return Outcome(Kind.EXCUSED, reason)
         site, exception, declined = blame.crash_site(crash), type(crash).__name__, blame.declines(crash)
         detail = _without_folders(one_line(crash)) + (f" ({Path(site.file).name}:{site.line})" if site else "")
@@ -192,20 +200,18 @@ class Check:
             symptom=f"{probe.__name__}: {kind}",
             probe=probe.__name__,
             mode=specimen.mode,
-            where=_words(call.where),
+            where=call.where() if callable(call.where) else call.where,
             claim=" ".join((inspect.getdoc(probe) or "").split()),
             **figures,
         )
         if failure.signature() not in self._described:  # Only the first of each signature is kept.
             self._described.add(failure.signature())
-            failure.hint, failure.adapter = _words(call.hint), adapter_traits(specimen)
+            hint = call.hint() if callable(call.hint) else call.hint
+            failure.hint, failure.holds = hint if isinstance(hint, Hint) else (hint, None)
+            failure.adapter = adapter_traits(specimen)
             failure.trial = _trial(specimen, failure.signature())
             failure.script = script_for(specimen, probe, call.arguments, allowed)
         return failure
-
-
-def _words(text: Text) -> str | None:
-    return text() if callable(text) else text
 
 
 def _trial(specimen: Specimen, signature: Signature) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -104,10 +105,9 @@ class Evaluator:
         check = Check(specimen, claim.name, self.refusals)
         check.hf_answers = answers
         try:
-            with specimen.restoring_flags():
+            with contextlib.suppress(Stop):
                 claim.body(specimen, check)
-        except Stop:
-            pass
+            specimen.shut_gates()
         except Exception:  # Calls into TL go through probes, so what escapes is our own fault.
             check.record(Outcome(Kind.ERROR, traceback.format_exc(limit=-4)))
         return check.verdict()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +11,7 @@ from torch import Tensor
 from harness.checking.checks import Check
 from harness.core.outcomes import without_layers
 from harness.models.specimen import Specimen
-from harness.models.standalone import wave
+from harness.models.standalone import comparable
 
 _GATES = {
     "attn.hook_result": "use_attn_result",
@@ -31,15 +29,49 @@ def switching_on(bridge: Any, flag: str) -> tuple[float, float]:
     return float(getattr(bridge.cfg, flag)), 1.0
 
 
-def offered_hooks(specimen: Specimen, check: Check) -> list[str]:
-    """Switch on the case's gated hooks until the property ends, and name every hook that may be used."""
+def gates_keep_output(bridge: Any, x: Tensor, kw: dict[str, Any], hf_logits: Tensor) -> tuple[Tensor, Tensor]:
+    """With its gated hooks switched on, the bridge still gives HF's output."""
+    return comparable(bridge, bridge(x, **kw)), comparable(bridge, hf_logits)
+
+
+def open_gates(specimen: Specimen, check: Check) -> None:
+    """Switch on the case's gated hooks until the property ends."""
     specimen.logits  # noqa: B018  The baseline must be taken with the gates still shut.
     for flag in specimen.case.hook_flags:
         if check(switching_on, flag=flag, where=flag):
             specimen.flags.append(flag)
-    names = {id(point): name for name, point in reversed(specimen.bridge.hook_dict.items())}
-    shut = tuple(suffix for suffix, flag in _GATES.items() if flag not in specimen.flags)
-    return [name for name in reversed(names.values()) if not name.endswith(shut)]
+
+
+def caching_runs(hooked: dict[str, Tensor]) -> dict[str, Tensor]:
+    """run_with_cache runs."""
+    return hooked
+
+
+def hooked_tensors(specimen: Specimen, check: Check) -> dict[str, Tensor]:
+    """What every hook held, in the order of firing. Gates that change the output are hook_neutrality's to report."""
+    check.require_cache()
+    open_gates(specimen, check)
+    if specimen.flags and not check.holds(gates_keep_output):
+        check.note("switching on the gated hooks changes the output or is refused, which hook_neutrality judges")
+        specimen.shut_gates()
+    return {name: value for name, value in check.run(caching_runs).items() if torch.is_tensor(value)}
+
+
+def offered_hooks(specimen: Specimen, check: Check) -> list[str]:
+    """Open the gates, and name every hook that may then be used."""
+    open_gates(specimen, check)
+    return [name for name in dict.fromkeys(canonical_names(specimen).values()) if not is_shut(specimen, name)]
+
+
+def is_shut(specimen: Specimen, hook: str) -> bool:
+    return any(hook.endswith(suffix) and flag not in specimen.flags for suffix, flag in _GATES.items())
+
+
+def canonical_names(specimen: Specimen) -> dict[str, str]:
+    """Each hook's name -> the first name of its hook point."""
+    hooks = specimen.bridge.hook_dict
+    first = {id(point): name for name, point in reversed(hooks.items())}
+    return {name: first[id(point)] for name, point in hooks.items()}
 
 
 def by_kind(hooks: list[str]) -> dict[str, list[str]]:
@@ -52,11 +84,15 @@ def by_kind(hooks: list[str]) -> dict[str, list[str]]:
 
 def culprits(hooks: list[str], holds: Callable[[list[str]], bool]) -> Iterator[list[str]]:
     """For each family of hooks (such as every `hook_scale`) on which `holds` fails: its first guilty kind."""
+    for family in guilty_families(hooks, holds):
+        yield next((kind for kind in by_kind(family).values() if not holds(kind)), family)
+
+
+def guilty_families(hooks: list[str], holds: Callable[[list[str]], bool]) -> list[list[str]]:
     families: dict[str, list[str]] = {}
     for hook in hooks:
         families.setdefault(hook.rpartition(".")[2], []).append(hook)
-    for family in _bisect(list(families.values()), holds):
-        yield next((kind for kind in by_kind(family).values() if not holds(kind)), family)
+    return _bisect(list(families.values()), holds)
 
 
 def _bisect(groups: list[list[str]], holds: Callable[[list[str]], bool]) -> list[list[str]]:
@@ -65,52 +101,3 @@ def _bisect(groups: list[list[str]], holds: Callable[[list[str]], bool]) -> list
         return []
     middle = len(groups) // 2
     return (_bisect(groups[:middle], holds) + _bisect(groups[middle:], holds) if middle else []) or [together]
-
-
-def doubtful_hooks(specimen: Specimen, hooks: list[str], in_place: bool) -> dict[str, Tensor | None]:
-    """The hooks that one backward pass cannot show to be live, each with the value that it saw.
-
-    Every hook adds a small perturbation of its own. A gradient at it proves that the edit reached the output.
-    """
-    bridge = specimen.bridge
-    model = bridge.original_model
-    stored = {t.untyped_storage().data_ptr() for t in (*model.parameters(), *model.buffers())}
-    seen: dict[str, Any] = {}
-    perturbations: list[tuple[str, Tensor]] = []
-    undo: list[tuple[Tensor, Tensor]] = []
-
-    def perturb(name: str, value: Any) -> Any:
-        seen.setdefault(name, value.detach().clone() if torch.is_tensor(value) else value)
-        if not torch.is_tensor(value) or not value.is_floating_point():
-            return None
-        # Not zero, because TL may look for a changed value to notice an in-place edit.
-        perturbation = torch.full_like(value, 1e-4, requires_grad=True)
-        perturbations.append((name, perturbation))
-        if not in_place:
-            return value + perturbation
-        if value.untyped_storage().data_ptr() not in stored:
-            with contextlib.suppress(RuntimeError):  # Autograd forbids it on some views; those stay doubtful.
-                before = value.detach().clone()
-                undo.append((value.add_(perturbation).detach(), before))
-        return None
-
-    live: set[str] = set()
-    edits = [(name, lambda value, hook, name=name: perturb(name, value)) for name in hooks]
-    # With these hooks autograd skips its check that saved tensors were not edited in place.
-    unchecked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    # After a crash every hook stays doubtful, and the edits one by one will name the culprit.
-    survivable = contextlib.suppress(Exception)
-    with warnings.catch_warnings(record=True, action="always") as warned, torch.enable_grad(), unchecked, survivable:
-        x, kw = specimen.x.clone(), {name: value.clone() for name, value in specimen.kw.items()}
-        result = bridge.run_with_hooks(x, fwd_hooks=edits, **kw)
-        loss = (result * wave(result.shape)).sum()
-        gradients = torch.autograd.grad(loss, [p for _, p in perturbations], allow_unused=True)
-        live = {n for (n, _), g in zip(perturbations, gradients, strict=True) if g is not None and g.any()}
-    for value, before in reversed(undo):
-        value.copy_(before)
-    text = " ".join(str(warning.message) for warning in warned or [])
-    return {
-        name: seen.get(name)
-        for name in hooks
-        if name not in live and repr(name) not in text and (name not in seen or torch.is_tensor(seen[name]))
-    }

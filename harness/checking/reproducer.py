@@ -22,6 +22,7 @@ from harness.models import standalone
 from harness.models.origins import AdapterOnly, Origin
 from harness.models.specimen import Specimen
 from harness.models.steps import Loaded, Step
+from harness.models.tapping import tensors_of
 
 Probe = Callable[..., Any]
 
@@ -32,6 +33,7 @@ _HF_FIXTURES = {
     "hf_logits": "output(hf, x, kw)",
     "hf_precap": "logits_before_cap(hf, head, x, kw)",
     "hf_resid": "input_of(hf, final_norm, x, kw)",
+    "hf_tensors": "tensors_of(eager_hf, x, kw)",
     "hf_head_weight": "hf.get_submodule(head).weight",
 }
 _TL_FIXTURES = {
@@ -40,6 +42,7 @@ _TL_FIXTURES = {
     "logits": "bridge(x, **kw)",
     "cached_logits": "bridge.run_with_cache(x, **kw)[0]",
     "cache": "bridge.run_with_cache(x, **kw)[1]",
+    "hooked": "bridge.run_with_cache(x, **kw)[1].cache_dict",
 }
 _LITERALS = ("x", "kw", "text", "text_kw", "head", "final_norm", "embeddings")
 _IMPORTED = ("torch", "transformers", "transformer_lens")
@@ -72,8 +75,9 @@ def _setup(script: _Script, specimen: Specimen, wanted: set[str]) -> list[str]:
         return [*registration, *script.statements([origin.adapter_step(specimen.case)])]
     for name, value in reversed((_HF_FIXTURES | _TL_FIXTURES).items()):
         wanted = wanted | set(re.findall(r"\w+", value)) if name in wanted else wanted
-    for name in sorted(wanted & vars(standalone).keys()):
-        script.spell(vars(standalone)[name])
+    helpers = vars(standalone) | {"tensors_of": tensors_of}
+    for name in sorted(wanted & helpers.keys()):
+        script.spell(helpers[name])
     lines = script.function("new_hf", script.statements(specimen.model_steps()), "hf")
     if "new_bridge" in wanted:
         lines += script.function("new_bridge", script.statements(specimen.bridge_steps(), "new_hf()"), "bridge")
@@ -131,7 +135,7 @@ class _Script:
             return "{" + ", ".join(f"{self.spell(key)}: {self.spell(item)}" for key, item in value.items()) + "}"
         if isinstance(value, list):
             return f"[{', '.join(map(self.spell, value))}]"
-        if isinstance(value, tuple):
+        if isinstance(value, tuple):  # torch.Size too.
             return f"({', '.join(map(self.spell, value))}{',' * (len(value) == 1)})"
         if isinstance(value, float) and not math.isfinite(value):
             return f"float({str(value)!r})"

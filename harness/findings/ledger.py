@@ -37,6 +37,7 @@ class Entry(Conditional):
     properties: list[str] = Field(min_length=1)
     symptoms: list[str] = Field(min_length=1)  # Globs, as are the places.
     where: list[str] = ["*"]
+    holds: list[str] = ["*"]  # Globs for what a hook holds in place of its own tensor.
     wrong_by: list[Clause] = []  # What the wrong numbers must be. All must hold.
     fingerprints: dict[str, float] = {}  # Trial -> the wrong answer on it.
     cause: str
@@ -53,6 +54,7 @@ class Entry(Conditional):
             failure.property in self.properties
             and matches_any(failure.symptom, self.symptoms)
             and matches_any(without_layers(failure.where or ""), self.where)
+            and matches_any(failure.holds or "", self.holds)
             and self.expects(case, failure.mode, failure.adapter)
         )
 

@@ -18,7 +18,7 @@ from harness.models.tolerance import agree, relative_error
 _SUBLAYERS = ("attn", "self_attn", "cross_attn", "mlp", "mixer", "linear_attn")
 
 
-@once(per_mode=True)
+@once(per_mode=False)
 def components(specimen: Specimen) -> dict[str, str]:
     """TL's name for each wrapped module -> its path in the HF model."""
     bridge = specimen.bridge

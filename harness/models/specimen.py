@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property, wraps
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ from harness.models.origins import AdapterOnly, ModelOrigin, Origin
 from harness.models.pristine import PATCHED_EARLIER, Patches
 from harness.models.steps import Step, perform
 from harness.models.tolerance import constant_ratio
+from harness.models.trace import Trace
 
 T = TypeVar("T")
 
@@ -165,6 +166,15 @@ class Specimen:
         """An adapter may switch attention to eager, so where HF's kernels disagree there is no one oracle."""
         return self.hf if self.case.attention == "eager" else self.new_hf(self.case.plainly_loaded())
 
+    @cached_property
+    def trace(self) -> Trace:
+        """Of the eager model, since the other kernels never form the scores."""
+        return Trace(self.eager_hf, self.x, self.kw)
+
+    @property
+    def hf_tensors(self) -> dict[str, Tensor]:
+        return self.trace.tensors
+
     @property
     def kernels(self) -> list[Any]:
         """HF's model under each attention kernel that the bridge may use."""
@@ -199,8 +209,9 @@ class Specimen:
         return logits
 
     @cached_property
-    def _cached_run(self) -> tuple[Tensor, Any]:
-        return self.bridge.run_with_cache(self.x, **self.kw)
+    def _cached_run(self) -> tuple[Tensor, Any, dict[str, Tensor]]:
+        logits, cache = self.bridge.run_with_cache(self.x, **self.kw)
+        return logits, cache, dict(cache.cache_dict)  # A copy, since analyses add entries of their own to a cache.
 
     @property
     def cached_logits(self) -> Tensor:
@@ -210,22 +221,28 @@ class Specimen:
     def cache(self) -> Any:
         return self._cached_run[1]
 
-    @contextlib.contextmanager
-    def restoring_flags(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            while self.flags:
-                getattr(self.bridge, f"set_{self.flags.pop()}")(False)
+    @property
+    def hooked(self) -> dict[str, Tensor]:
+        """What every hook held, with the gated hooks that are switched on right now."""
+        if not self.flags:
+            return self._cached_run[2]
+        key = "hooked", self.mode, *self.flags
+        if key not in self._memo:
+            self._memo[key] = self.bridge.run_with_cache(self.x, **self.kw)[1].cache_dict
+        return self._memo[key]
+
+    def shut_gates(self) -> None:
+        while self.flags:
+            getattr(self.bridge, f"set_{self.flags.pop()}")(False)
 
 
 def once(*, per_mode: bool) -> Callable[[Callable[[Specimen], T]], Callable[[Specimen], T]]:
-    """For work on a specimen that several properties need."""
+    """For work on a specimen that several properties need. `per_mode` work is redone when a gate changes too."""
 
     def decorate(work: Callable[[Specimen], T]) -> Callable[[Specimen], T]:
         @wraps(work)
         def remembered(specimen: Specimen) -> T:
-            key = work, specimen.mode if per_mode else None
+            key = work, (specimen.mode, *specimen.flags) if per_mode else None
             if key not in specimen._memo:
                 specimen._memo[key] = work(specimen)
             return specimen._memo[key]

@@ -35,3 +35,8 @@ def comparable(bridge: Any, values: Tensor) -> Tensor:
 def wave(shape: Any) -> Tensor:
     """Irregular values that need no seed."""
     return (torch.arange(torch.Size(shape).numel()) + 1).double().square().sin().float().reshape(shape)
+
+
+def weighted_sum(result: Tensor) -> Tensor:
+    """A loss for any model. It ignores the shift that compatibility mode gives the logits."""
+    return (centred(result) * wave(result.shape)).sum()

@@ -6,7 +6,7 @@ from torch import Tensor
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.checking.heads import attention_bias
-from harness.checking.hooks import offered_hooks
+from harness.checking.hooks import open_gates
 from harness.models.anatomy import blocks
 from harness.models.specimen import Specimen
 
@@ -55,7 +55,7 @@ def test_head_sum(specimen: Specimen, check: Check) -> None:
         check.skip("no block has an attention that TL splits into heads")
     held = [check(heads_sum_to_attn_out, layer=n, where=f"blocks.{n}.hook_attn_out") for n in layers]
     if all(held) and "use_attn_result" in specimen.case.hook_flags:
-        offered_hooks(specimen, check)
+        open_gates(specimen, check)
         if "use_attn_result" in specimen.flags:
             check(
                 hooked_results_sum_to_attn_out,

@@ -1,4 +1,5 @@
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,11 +8,15 @@ from torch import Tensor
 
 from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.edit_screen import edit_gradients
 from harness.checking.excuses import hf_alone
-from harness.checking.hooks import by_kind, doubtful_hooks, offered_hooks
+from harness.checking.hooks import by_kind, caching_runs, offered_hooks
+from harness.checking.meanings import meanings
 from harness.models.anatomy import hf_responds
 from harness.models.specimen import Specimen
 from harness.models.standalone import wave
+from harness.models.tapping import run_tapped
+from harness.models.tolerance import agree
 
 
 def edited(value: Tensor) -> Tensor:
@@ -43,13 +48,43 @@ def edit_reaches_output(
     return float(told or not (result - logits).abs().max() <= 1e-5 * logits.abs().max()), 1.0
 
 
+def silently_unfired(bridge: Any, x: Tensor, kw: dict[str, Any], names: list[str]) -> list[str]:
+    """Hooks that do nothing can be attached."""
+    if not names:
+        return []
+    fired: list[str] = []
+    idle = [(name, lambda value, hook: fired.append(hook.name)) for name in names]
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        bridge.run_with_hooks(x, fwd_hooks=idle, **kw)
+    text = " ".join(str(warning.message) for warning in warned)
+    return [name for name in names if name not in fired and repr(name) not in text]
+
+
 def _gently_edited(value: Tensor) -> Tensor:
     return value + (edited(value) - value) / 100 if value.is_floating_point() else edited(value)
 
 
-def _hf_heeds(specimen: Specimen, name: str, value: Tensor | None) -> bool:
+def _hf_heeds(specimen: Specimen, name: str) -> bool:
     """Whether one edit flips a top-k choice is luck, in HF as in TL. So a small and a large one must both matter."""
-    return all(hf_responds(specimen, name, value, edit) for edit in (_gently_edited, edited))
+    places = meanings(specimen).get(name)
+    if places is None:
+        return all(hf_responds(specimen, name, specimen.hooked.get(name), edit) for edit in (_gently_edited, edited))
+    step = places[0].node.name
+
+    def changes_output(edit: Callable[[Tensor], Tensor]) -> bool:
+        result = run_tapped(
+            specimen.eager_hf, specimen.x, specimen.kw, lambda at, t, _: edit(t) if at == step else t, [step]
+        )
+        return not agree(result, specimen.trace.output.detach())
+
+    return changes_output(_gently_edited) and changes_output(edited)
+
+
+def _ignored_by_hf(specimen: Specimen, name: str) -> str | None:
+    """An edit that makes HF raise is not ignored."""
+    objection = hf_alone(lambda: not _hf_heeds(specimen, name), "HF heeds the value")()
+    return None if objection else "HF ignores the value"
 
 
 @claim()
@@ -58,11 +93,14 @@ def test_hook_liveness(specimen: Specimen, check: Check) -> None:
     unless HF itself ignores that value."""
     if specimen.case.length < 2:
         check.skip("with one position, attention ignores queries and keys")
-    in_place = specimen.case.edit == "in_place"
-    doubtful = doubtful_hooks(specimen, offered_hooks(specimen, check), in_place)
+    offered, in_place = offered_hooks(specimen, check), specimen.case.edit == "in_place"
+    hooked, gradients = check.run(caching_runs), edit_gradients(specimen)
+    # A gradient at a hook proves that an edit there reaches the output. Of one that never fires TL must warn.
+    doubtful = [name for name in offered if name in hooked and not (name in gradients and gradients[name].any())]
+    doubtful += check.run(silently_unfired, names=[name for name in offered if name not in hooked])
     check.passed()
-    for names in by_kind(list(doubtful)).values():
+    for names in by_kind(doubtful).values():
         for name in names:
-            excuse = hf_alone(partial(_hf_heeds, specimen, name, doubtful[name]), "HF ignores the value")
+            excuse = partial(_ignored_by_hf, specimen, name)
             if check(edit_reaches_output, name=name, in_place=in_place, where=name, unless=excuse).failure:
                 break  # The other layers would give the same finding.

@@ -6,14 +6,8 @@ from torch import Tensor
 
 from harness.checking.checks import Check
 from harness.checking.claims import claim
-from harness.checking.hooks import by_kind, culprits, offered_hooks
+from harness.checking.hooks import by_kind, culprits, gates_keep_output, offered_hooks
 from harness.models.specimen import Specimen
-from harness.models.standalone import comparable
-
-
-def gates_keep_output(bridge: Any, x: Tensor, kw: dict[str, Any], hf_logits: Tensor) -> tuple[Tensor, Tensor]:
-    """With its gated hooks switched on, the bridge still gives HF's output."""
-    return comparable(bridge, bridge(x, **kw)), comparable(bridge, hf_logits)
 
 
 def forward_hooks_change_nothing(

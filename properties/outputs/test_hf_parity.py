@@ -1,7 +1,10 @@
+from functools import cache
+
 from torch import Tensor
 
 from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.hook_values import first_wrong_step
 from harness.models.anatomy import first_divergence
 from harness.models.specimen import Specimen
 
@@ -14,4 +17,5 @@ def output_is_hfs(logits: Tensor, hf_logits: Tensor) -> tuple[Tensor, Tensor]:
 @claim(modes=["raw"], needs=["builds"])
 def test_hf_parity(specimen: Specimen, check: Check) -> None:
     """The raw bridge's output is HF's, under eager and sdpa attention and through both loaders."""
-    check(output_is_hfs, where=lambda: first_divergence(specimen))
+    where = cache(lambda: first_divergence(specimen))
+    check(output_is_hfs, where=where, hint=lambda: first_wrong_step(specimen, where()))

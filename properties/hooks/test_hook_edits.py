@@ -1,0 +1,133 @@
+from harness.checking import edit_probes as probes
+from harness.checking.checks import Check
+from harness.checking.claims import claim
+from harness.checking.edit_screen import (
+    Target,
+    backward_gradients,
+    edit_gradients,
+    gradient_error,
+    target_at,
+)
+from harness.checking.hooks import canonical_names, hooked_tensors, is_shut
+from harness.checking.meanings import meanings
+from harness.checking.meanings.place import Form
+from harness.core.outcomes import TOLERANCE, Outcome, without_layers
+from harness.models.inputs import InputKind
+from harness.models.specimen import Specimen
+
+
+@claim()
+def test_hook_edits(specimen: Specimen, check: Check) -> None:
+    """An edit at a hook, returned or in place, has the effect of the same edit to that tensor in HF.
+    It keeps its autograd graph, and a backward hook sees HF's gradient."""
+    if specimen.mode == "compat" and specimen.case.processing.get("refactor_factored_attn_matrices"):
+        check.skip("refactoring changes the basis of every head, which weight_processing judges")
+    targets = _targets(specimen, check)
+    additive = [target for target in targets if _takes_a_sum(target)]
+    sound = _check_edits(specimen, check, additive)
+    others = {without_layers(target.name): target for target in targets if not _takes_a_sum(target)}
+    for target in others.values():  # In the last layer that has it.
+        if specimen.mode == "raw" or target.place.form is Form.PER_HEAD_COPY:
+            _account(check, target, _check_other_edit(specimen, check, target))
+    if specimen.case.edit == "returned":  # Backward hooks have no other way, so these cases are enough.
+        _check_backward_hooks(specimen, check, sound)
+
+
+def _targets(specimen: Specimen, check: Check) -> list[Target]:
+    targets = []
+    for name, value in hooked_tensors(specimen, check).items():
+        if name not in meanings(specimen):
+            check.account_for(name, "no rule finds its tensor in HF's pass")
+        elif (target := target_at(specimen, name, value)) is None:
+            check.account_for(name, "it holds another tensor, which hook_values reports")
+        elif target.spec["step"] in specimen.trace.uneven:
+            check.account_for(name, "it fires several times, with different shapes")
+        elif is_shut(specimen, name):
+            check.account_for(name, "its gate was shut")
+        elif name.endswith("hook_expert_indices"):
+            check.account_for(name, "TL looks the weights up again after this edit, which no edit in HF does")
+        else:
+            targets.append(target)
+    return targets
+
+
+def _takes_a_sum(target: Target) -> bool:
+    """Whether adding to the hook's tensor is adding to one tensor of HF's."""
+    place = target.place
+    is_whole = place.other is None or place.form is Form.PER_HEAD_PARTS
+    return is_whole and place.node.value.is_floating_point()
+
+
+def _account(check: Check, target: Target, outcome: Outcome) -> None:
+    check.account_for(target.name, outcome.reason or None)
+
+
+def _check_edits(specimen: Specimen, check: Check, targets: list[Target]) -> list[Target]:
+    """Returns those at which the edit is HF's."""
+    in_place, gradients = specimen.case.edit == "in_place", edit_gradients(specimen)
+    sound, unsound = [], set()
+    for target in targets:
+        if (error := gradient_error(specimen, target, gradients.get(target.name), in_place)) <= TOLERANCE:
+            outcome = check.passed(error)
+        elif without_layers(target.name) in unsound:
+            continue  # An earlier layer has the finding.
+        else:
+            outcome = _check_edit(check, target, in_place)
+        _account(check, target, outcome)
+        sound += [target] * bool(outcome)
+        unsound |= set() if outcome else {without_layers(target.name)}
+    if specimen.mode == "raw" and not in_place:
+        _check_together(specimen, check, sound, unsound)
+    return sound
+
+
+def _check_edit(check: Check, target: Target, in_place: bool) -> Outcome:
+    edit = {"places": {target.name: target.spec}, "in_place": in_place}
+    if in_place and target.place.is_input and check.holds(probes.edit_has_hfs_effect, hf_in_place=True, **edit):
+        return check.passed()
+    hint = f"The edit should act on HF's {target.place.role}."
+    outcome = check(probes.edit_has_hfs_effect, where=target.name, hint=hint, hf_in_place=False, **edit)  # type: ignore[arg-type]
+    if outcome and not in_place:
+        return check(probes.edit_keeps_its_graph, where=target.name, name=target.name, place=target.spec)
+    return outcome
+
+
+def _check_together(specimen: Specimen, check: Check, sound: list[Target], unsound: set[str]) -> None:
+    """A gradient says nothing of a path that TL takes only when a value has changed."""
+    canonical = canonical_names(specimen)
+    spoilt = {first for name, first in canonical.items() if without_layers(name) in unsound}
+    # The last name of each hook point, so that edits are also addressed through aliases.
+    each = {canonical[target.name]: target for target in sound if canonical[target.name] not in spoilt}
+    gentle = {target.name: target.spec | {"size": target.spec["size"] / 10} for target in each.values()}
+    if not check.holds(probes.edit_has_hfs_effect, places=gentle, in_place=False, hf_in_place=False):
+        one_of_each_kind = {without_layers(target.name): target for target in each.values()}
+        if all([_check_edit(check, target, False) for target in one_of_each_kind.values()]):  # noqa: C419
+            check(probes.edit_has_hfs_effect, where="several hooks", places=gentle, in_place=False, hf_in_place=False)
+
+
+def _check_other_edit(specimen: Specimen, check: Check, target: Target) -> Outcome:
+    name, place, in_place = target.name, target.place, specimen.case.edit == "in_place"
+    if place.form is Form.BY_EXPERT or place.other is None:
+        return check(probes.rewrite_has_hfs_effect, where=name, name=name, step=place.node.name, in_place=in_place)
+    readers, heads = [{"step": place.other.name}], None
+    if place.form is Form.PER_HEAD_COPY:
+        readers = [reader.literal() for reader in place.readers]
+        counts = {reader.node.value.numel() for reader in place.readers}
+        heads = [specimen.hooked[name].shape[2] - 1] if len(counts) == 1 else None  # A grouped head is not one's own.
+    # In place, the other parts of a fused projection read the same edited tensor, as they would in HF.
+    in_place &= place.form is Form.PER_HEAD_COPY
+    fork = {"name": name, "place": target.spec, "readers": readers, "heads": heads, "in_place": in_place}
+    return check(probes.fork_has_hfs_effect, where=name, **fork)  # type: ignore[arg-type]
+
+
+def _check_backward_hooks(specimen: Specimen, check: Check, targets: list[Target]) -> None:
+    gradients, blamed = backward_gradients(specimen), set()
+    for target in (target for target in targets if target.place.node.is_trained):
+        kind = without_layers(target.name)
+        if kind not in blamed and gradient_error(specimen, target, gradients.get(target.name)) > TOLERANCE:
+            probe = probes.backward_hook_sees_hfs_gradient
+            blamed |= set() if check(probe, where=target.name, name=target.name, place=target.spec) else {kind}
+    predicts_next_token = specimen.head and not specimen.has_decoder and specimen.input_kind is InputKind.TOKENS
+    first = next((target for target in targets if target.name == "blocks.0.hook_resid_post"), None)
+    if first and predicts_next_token and specimen.case.length > 1 and specimen.mode == "raw":
+        check(probes.cached_gradient_is_hfs, where=first.name, name=first.name, place=first.spec)
