@@ -2,7 +2,8 @@
 
 import re
 
-from harness.core.results import Finding, Report
+from harness.core.results import Report
+from harness.findings.causes import Cause, causes_of
 from harness.reports import wording
 
 _BUDGET = 60_000  # GitHub refuses a comment of more than 65,536 characters.
@@ -22,40 +23,61 @@ def folded(summary: str, body: str) -> str:
     return f"<details><summary>{text(summary)}</summary>\n\n{body}\n\n</details>"
 
 
-def _finding(finding: Finding, blocked: list[str]) -> str:
-    facts = wording.facts(finding, blocked)
-    lines = [f"- **{label}:** {text(value)}" for label, value in facts.items() if label not in ("script", "case")]
-    script = [folded("Script", code_block(finding.script))] if finding.script else []
-    return "\n\n".join([f"### {text(wording.title(finding))}", "\n".join(lines), *script])
+def bullets(facts: dict[str, str]) -> str:
+    return "\n".join(f"- **{label}:** {text(value)}" for label, value in facts.items())
+
+
+def _new(rank: int, cause: Cause) -> str:
+    script = [folded("Script", code_block(cause.example.script))] if cause.example.script else []
+    return "\n\n".join([f"### {rank}. {text(cause.sentence)}", bullets(wording.cause_facts(cause)), *script])
+
+
+def _known(cause: Cause) -> str:
+    facts = wording.cause_facts(cause)
+    shown = {label: facts[label] for label in ("id", "harm", "when", "affects", "cause") if label in facts}
+    return f"**{text(cause.sentence)}**\n\n{bullets(shown)}"
+
+
+def _fitting(sections: list[str], room: int, what: str) -> list[str]:
+    """The first sections that fit, and a line about the rest."""
+    shown: list[str] = []
+    for section in sections:
+        room -= len(section) + 2
+        if room < 0:
+            return [*shown, f"{len(sections) - len(shown)} more {what} are in the JSON and HTML reports."]
+        shown.append(section)
+    return shown
+
+
+def _list(name: str, lines: list[str]) -> str:
+    more = [f"- and {len(lines) - 20} more, in the JSON and HTML reports"] if len(lines) > 20 else []
+    shown = [f"- {text(line if len(line) <= 300 else f'{line[:300]}...')}" for line in lines[:20]]
+    return folded(f"{name} ({len(lines)})", "\n".join(shown + more))
 
 
 def render(report: Report) -> str:
-    findings = report.findings()
+    causes = causes_of(report)
     context = [f"base: {report.gate.base}", f"head: {report.gate.head}"] if report.gate else []
     context += [wording.header(report.environment), wording.tally(report)] if report.results else []
+    context += filter(None, [wording.set_aside_total(report), wording.hook_total(report)])
     parts = [
         f"## lenscheck: {text(wording.verdict(report))}",
         "\n".join(f"- {text(line)}" for line in context),
     ]
     lists = {
         "Harness errors": wording.errors(report),
-        "Fixed": wording.changed(report, "fixed"),
-        "Already there": wording.changed(report, "already_there"),
-        "Known findings": sorted({finding.known for finding, _ in findings if finding.known}),
+        "Fixed": [wording.cause_in_a_line(cause) for cause in causes if cause.state == "fixed"],
+        "Already there": [wording.cause_in_a_line(cause) for cause in causes if cause.state == "already_there"],
         "Why these architectures": wording.selection(report.gate) if report.gate else [],
         "Not checked": [f"{names}: {why} ({', '.join(keys)})" for names, why, keys in wording.unchecked(report)],
+        "Passed, with cases set aside": wording.partly_passed(report),
+        "Hooks": wording.hooks(report),
         "Remarks": wording.remarks(report),
     }
-    folds = []
-    for name, lines in lists.items():
-        shown = [f"- {text(line[:300])}" for line in lines[:20]] + ["- and more, in the JSON report"] * (
-            len(lines) > 20
-        )
-        folds += [folded(f"{name} ({len(lines)})", "\n".join(shown))] if lines else []
-    room = _BUDGET - sum(map(len, parts + folds))
-    new = [_finding(finding, blocked) for finding, blocked in findings if finding.is_new()]
-    while new and len(new[0]) + 2 < room:
-        room -= len(new[0]) + 2
-        parts.append(new.pop(0))
-    parts += [f"{len(new)} more new findings are in the JSON and HTML reports."] if new else []
+    folds = [_list(name, lines) for name, lines in lists.items() if lines]
+    new = [_new(rank, cause) for rank, cause in enumerate(causes, 1) if cause.state == "new"]
+    parts += _fitting(new, _BUDGET - sum(map(len, parts + folds)), "new causes")
+    if known := [_known(cause) for cause in causes if cause.state == "known"]:
+        shown = _fitting(known, _BUDGET - sum(map(len, parts + folds)), "known bugs")
+        parts.append(folded(f"Known bugs, worst first ({len(known)})", "\n\n".join(shown)))
     return "\n\n".join(parts + folds) + "\n"

@@ -4,8 +4,29 @@ import json
 from collections import Counter, defaultdict
 from typing import Any, get_args
 
-from harness.core.outcomes import Kind, Status
-from harness.core.results import Environment, Finding, Gate, Report
+from harness.core.bugs import CauseKind, KnownBug
+from harness.core.results import Coverage, Environment, Finding, Gate, Report, Result, Status, without_layers
+from harness.findings import symptoms
+from harness.findings.causes import Cause, causes_of
+from harness.findings.known_bugs import is_shared
+from harness.findings.symptoms import listed
+
+PATHS = ("script", "case")  # The labels of facts that are files on the machine that made the run.
+_HARM: dict[CauseKind, str] = {
+    "wrong_numbers": "silent wrong numbers",
+    "crash": "crash",
+    "lost_coverage": "lost coverage",
+    "hf_quirk": "quirk of HF",
+    "missing_warning": "missing warning",
+}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def versions(environment: Environment) -> str:
+    return ", ".join(f"{name} {version}" for name, version in environment.versions.items())
 
 
 def header(environment: Environment) -> str:
@@ -27,27 +48,113 @@ def title(finding: Finding) -> str:
 
 
 def in_a_line(finding: Finding) -> str:
-    return f"{title(finding)} ({finding.symptom}{f' at {finding.where}' if finding.where else ''})"
+    return f"{title(finding)} ({symptoms.sentence(finding)})"
+
+
+def files(finding: Finding) -> dict[str, str]:
+    return _present(dict(zip(PATHS, (finding.reproducer, finding.saved_case), strict=True)))
+
+
+def _present(rows: dict[str, Any]) -> dict[str, str]:
+    return {label: text for label, text in rows.items() if text}
 
 
 def facts(finding: Finding, blocked: list[str]) -> dict[str, str]:
-    """Label -> text, for the labels that apply."""
-    mode = "compatibility mode" if finding.mode == "compat" else "raw bridge"
+    """Label -> text, for one finding."""
     rows = {
+        "problem": symptoms.sentence(finding),
+        "when": symptoms.circumstances(finding),
         "claim": finding.claim,
-        "symptom": f"{finding.symptom} ({mode})",
         "where": finding.where,
-        "detail": finding.detail,
-        "hint": finding.hint,
-        "expected": ", ".join(map(str, finding.expected)),
-        "actual": ", ".join(map(str, finding.actual)),
-        "ratio": finding.ratio and f"actual / expected = {finding.ratio:.5g} throughout",
+        **symptoms.numbers(finding),
         "blocks": ", ".join(blocked),
         "known as": finding.known,
-        "script": finding.reproducer,
-        "case": finding.saved_case,
     }
-    return {label: text for label, text in rows.items() if text}
+    return _present(rows) | files(finding)
+
+
+def harm(kind: CauseKind, by_default: bool | None = None) -> str:
+    return _HARM[kind] + (", on an ordinary config" if by_default else "")
+
+
+def reach(bug: KnownBug, most: int) -> str:
+    return "any architecture that meets the condition" if is_shared(bug) else listed(bug.architectures, most)
+
+
+def _sightings(cause: Cause, most: int) -> str:
+    places: dict[str, dict[str, None]] = {name: {} for name in cause.properties}
+    for finding in cause.findings:
+        places[finding.property] |= {without_layers(finding.where): None} if finding.where else {}
+    return "; ".join(f"{name} ({listed(list(at), most)})" if at else name for name, at in places.items())
+
+
+def cause_facts(cause: Cause, most: int = 6) -> dict[str, str]:
+    """Label -> text, for one cause. Lists are cut to `most` names."""
+    example = cause.example
+    measured = symptoms.numbers(example)
+    rows = {
+        "id": cause.id,
+        "harm": harm(cause.kind, cause.by_default),
+        "when": cause.trigger,
+        "affects": listed(cause.architectures, most),
+        "cause": cause.known and cause.known.cause,
+        "breaks": _sightings(cause, most),
+        "blocks": ", ".join(cause.blocked),
+        "claim": example.claim,
+        "example": (cause.known or len(cause.architectures) > 1) and measured and title(example),
+        **measured,
+    }
+    return _present(rows)
+
+
+def cause_in_a_line(cause: Cause) -> str:
+    return f"{cause.sentence} ({cause.trigger}; {listed(cause.architectures, 3)}) [{cause.id}]"
+
+
+def set_aside(result: Result) -> str:
+    """Such as `2 refused, 1 excused`."""
+    return ", ".join(f"{count} {way.replace('_', ' ')}" for way, count in result.set_aside.items() if count)
+
+
+def evidence(result: Result) -> str:
+    """What a cell's status rests on."""
+    parts = [
+        result.examples and f"Compared on {counted(result.examples, 'model')}",
+        set_aside(result) and f"Cases set aside: {set_aside(result)}",
+        result.reason and result.reason[0].upper() + result.reason[1:].rstrip(".\n"),
+    ]
+    return " ".join(f"{part}." for part in parts if part)
+
+
+def _partly_passed(report: Report) -> list[Result]:
+    return [result for result in report.results if result.status == "passed" and set_aside(result)]
+
+
+def partly_passed(report: Report) -> list[str]:
+    """One line for each architecture with passed cells that left cases out."""
+    cells: dict[str, list[str]] = defaultdict(list)
+    for result in _partly_passed(report):
+        cells[result.architecture].append(f"{result.property} ({set_aside(result)})")
+    return [f"{key}: {', '.join(names)}" for key, names in cells.items()]
+
+
+def set_aside_total(report: Report) -> str:
+    results = _partly_passed(report)
+    totals = sum((Counter(result.set_aside) for result in results), Counter())
+    ways = ", ".join(f"{count} {way.replace('_', ' ')}" for way, count in totals.most_common())
+    return f"{counted(len(results), 'check')} passed with cases set aside ({ways})" if results else ""
+
+
+def hook_lists(coverage: Coverage) -> dict[str, list[str]]:
+    return {}
+
+
+def hooks(report: Report) -> list[str]:
+    return []
+
+
+def hook_total(report: Report) -> str:
+    return ""
 
 
 def tally(report: Report) -> str:
@@ -58,20 +165,27 @@ def tally(report: Report) -> str:
     return f"{len(checked)} of {len(architectures)} architectures checked on real models: {statuses or 'no results'}"
 
 
+def gap(result: Result) -> str | None:
+    """Why nothing was compared, in a form that architectures share."""
+    if result.examples or not result.reason or result.status == "error":
+        return None
+    return re.split(r"(?<=[a-z)])\. ", result.reason)[0].partition("; the adapter-only")[0]
+
+
 def unchecked(report: Report) -> list[tuple[str, str, list[str]]]:
-    """(properties, reason, architectures) for all that was never compared."""
+    """(properties, reason, architectures) for all that was never compared, the largest gap first."""
     by_reason: dict[tuple[str, str], list[str]] = defaultdict(list)
     everything = {result.property for result in report.results}
     for result in report.results:
-        if not result.examples and result.reason and result.status != "error":
-            reason = next((aside.reason for aside in result.set_aside if aside.kind is Kind.UNAVAILABLE), result.reason)
+        if reason := gap(result):
             by_reason[result.architecture, reason].append(result.property)
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (architecture, reason), names in by_reason.items():
         groups["all properties" if set(names) == everything and len(names) > 1 else ", ".join(names), reason].append(
             architecture
         )
-    return [(names, reason, architectures) for (names, reason), architectures in sorted(groups.items())]
+    gaps = [(names, reason, architectures) for (names, reason), architectures in sorted(groups.items())]
+    return sorted(gaps, key=lambda gap: -len(gap[2]) * len(by_reason[gap[2][0], gap[1]]))
 
 
 def selection(gate: Gate) -> list[str]:
@@ -79,10 +193,6 @@ def selection(gate: Gate) -> list[str]:
     for key, reason in gate.selection.items():
         by_reason[reason].append(key)
     return [f"selected because {reason}: {', '.join(keys)}" for reason, keys in by_reason.items()]
-
-
-def changed(report: Report, change: str) -> list[str]:
-    return [in_a_line(finding) for finding, _ in report.findings() if finding.change == change]
 
 
 def errors(report: Report) -> list[str]:
@@ -109,5 +219,6 @@ def verdict(report: Report) -> str:
         return f"The check could not be completed: {'; '.join(obstacles)}."
     if report.gate and not report.gate.selection:
         return "The change affects no architecture, so there is nothing to check."
-    new = sum(finding.is_new() for finding, _ in report.findings())
-    return f"{new} new finding{'s' * (new != 1)}." if new else "Nothing new."
+    new = [cause for cause in causes_of(report) if cause.state == "new"]
+    findings = sum(len(cause.findings) for cause in new)
+    return f"{counted(len(new), 'new cause')} ({counted(findings, 'finding')})." if new else "Nothing new."
