@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
 import math
 import os
 import re
-import symtable
 import sys
-import textwrap
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Hashable, Iterable
 from keyword import iskeyword
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from harness.checking.sources import source_of
 from harness.models import standalone
 from harness.models.origins import AdapterOnly, Origin
 from harness.models.specimen import Specimen
@@ -44,7 +41,6 @@ _TL_FIXTURES = {
 _LITERALS = ("x", "kw", "text", "text_kw", "head", "final_norm", "embeddings")
 _IMPORTED = ("torch", "transformers", "transformer_lens")
 _FACTORY = "transformer_lens.factories.architecture_adapter_factory"
-_WIDTH = 120
 
 
 def script_for(specimen: Specimen, probe: Probe, arguments: dict[str, Any], allowed: float | None) -> str:
@@ -57,35 +53,57 @@ def script_for(specimen: Specimen, probe: Probe, arguments: dict[str, Any], allo
     ending = [f"{script.spell(probe)}({passed})"]
     if allowed is not None:
         ending = [
-            f"actual, expected = map(torch.as_tensor, {ending[0]}[:2])",
+            f"actual, expected, *_ = {ending[0]}",
+            "actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)",
             f"torch.testing.assert_close(actual, expected, rtol=0, atol={allowed:.2g}, check_dtype=False)",
         ]
-    imports = sorted(script.imports, key=lambda line: (line.startswith("from"), line))
-    body = [*script.definitions.values(), *map(_wrapped, [*setup, *ending])]
-    return "\n".join([*imports, "torch.set_grad_enabled(False)", *body, ""])
+    opening = [*_import_paragraphs(script.imports), "torch.set_grad_enabled(False)"]
+    return "\n\n".join([*opening, *script.definitions.values(), *setup, _paragraph("The check.", ending)]) + "\n"
+
+
+def _import_paragraphs(imports: set[str]) -> list[str]:
+    """The standard library first, as is usual."""
+    ordered = sorted(imports, key=lambda line: (line.startswith("from"), line))
+    standard = [line for line in ordered if line.split()[1].partition(".")[0] in sys.stdlib_module_names]
+    return ["\n".join(lines) for lines in (standard, [line for line in ordered if line not in standard]) if lines]
+
+
+def _paragraph(comment: str, lines: list[str]) -> str:
+    return "\n".join([f"# {comment}", *lines]) if lines else ""
 
 
 def _setup(script: _Script, specimen: Specimen, wanted: set[str]) -> list[str]:
+    """Paragraphs that define the wanted fixtures."""
     origin = specimen.origin
-    registration = _registration(script, origin)
+    registration = _paragraph("The adapter under test.", _registration(script, origin))
     if isinstance(origin, AdapterOnly):
-        return [*registration, *script.statements([origin.adapter_step(specimen.case)])]
+        return list(filter(None, [registration, *script.statements([origin.adapter_step(specimen.case)])]))
     for name, value in reversed((_HF_FIXTURES | _TL_FIXTURES).items()):
         wanted = wanted | set(re.findall(r"\w+", value)) if name in wanted else wanted
     for name in sorted(wanted & vars(standalone).keys()):
         script.spell(vars(standalone)[name])
-    lines = script.function("new_hf", script.statements(specimen.model_steps()), "hf")
+    builders = [script.function("new_hf", script.statements(specimen.model_steps()), "hf")]
     if "new_bridge" in wanted:
-        lines += script.function("new_bridge", script.statements(specimen.bridge_steps(), "new_hf()"), "bridge")
-    lines += [f"{name} = {script.spell(getattr(specimen, name))}" for name in _LITERALS if name in wanted]
-    for name, value in (_HF_FIXTURES | _TL_FIXTURES).items():
-        lines += registration if name == "bridge" else []
-        lines += [f"{name} = {value}"] if name in wanted else []
-        if name == "eager_hf" and name in wanted:
-            lines.append("eager_hf.set_attn_implementation('eager')" if specimen.case.attention != "eager" else "")
-        if name == "bridge" and name in wanted:
-            lines += [f"bridge.set_{flag}(True)" for flag in specimen.flags]
-    return list(filter(None, lines))
+        steps = script.statements(specimen.bridge_steps(), "new_hf()")
+        builders.append(script.function("new_bridge", steps, "bridge"))
+    inputs = [f"{name} = {script.spell(getattr(specimen, name))}" for name in _LITERALS if name in wanted]
+    follow_ups = {
+        "eager_hf": ["eager_hf.set_attn_implementation('eager')"] if specimen.case.attention != "eager" else [],
+        "bridge": [f"bridge.set_{flag}(True)" for flag in specimen.flags],
+    }
+
+    def made(fixtures: dict[str, str]) -> list[str]:
+        needed = [name for name in fixtures if name in wanted]
+        return [line for name in needed for line in (f"{name} = {fixtures[name]}", *follow_ups.get(name, []))]
+
+    paragraphs = [
+        *builders,
+        _paragraph("The input.", inputs),
+        _paragraph("Hugging Face's answers, taken before TransformerLens is involved.", made(_HF_FIXTURES)),
+        registration,
+        _paragraph("The same model in TransformerLens.", made(_TL_FIXTURES)),
+    ]
+    return list(filter(None, paragraphs))
 
 
 def _registration(script: _Script, origin: Origin) -> list[str]:
@@ -94,9 +112,18 @@ def _registration(script: _Script, origin: Origin) -> list[str]:
     script.imports |= {"import runpy", f"from {_FACTORY} import ArchitectureAdapterFactory, SUPPORTED_ARCHITECTURES"}
     file = os.path.abspath(inspect.getfile(origin.adapter_under_test))
     return [
-        f"SUPPORTED_ARCHITECTURES[{origin.key!r}] = runpy.run_path({file!r})[{origin.adapter_under_test.__name__!r}]",
-        f"ArchitectureAdapterFactory.register_adapter({origin.key!r}, SUPPORTED_ARCHITECTURES[{origin.key!r}])",
+        f"adapter_file = {file!r}",
+        f"adapter_name = {origin.adapter_under_test.__name__!r}",
+        f"key = {origin.key!r}",
+        "SUPPORTED_ARCHITECTURES[key] = runpy.run_path(adapter_file)[adapter_name]",
+        "ArchitectureAdapterFactory.register_adapter(key, SUPPORTED_ARCHITECTURES[key])",
     ]
+
+
+def _public_module(value: Any) -> str:
+    """Where a user would import it from: a private module may move between releases."""
+    public = value.__module__.partition("._")[0]
+    return public if vars(sys.modules[public]).get(value.__name__) is value else value.__module__
 
 
 class _Script:
@@ -106,8 +133,8 @@ class _Script:
         self.imports = {"import torch"}
         self.definitions: dict[str, str] = {}
 
-    def function(self, name: str, statements: list[str], result: str) -> list[str]:
-        return [f"def {name}():", *(f"    {line}" for line in [*statements, f"return {result}"])]
+    def function(self, name: str, statements: list[str], result: str) -> str:
+        return "\n    ".join([f"def {name}():", *statements, f"return {result}"])
 
     def statements(self, steps: Iterable[Step], *start: str) -> list[str]:
         lines = []
@@ -164,51 +191,11 @@ class _Script:
             self.definitions.setdefault(name, f"{name} = {self.spell(value)}")
         elif value.__module__.partition(".")[0] in (*_IMPORTED, *sys.stdlib_module_names):
             alias = "" if value.__name__ == name else f" as {name}"
-            self.imports.add(f"from {value.__module__} import {value.__name__}{alias}")
+            self.imports.add(f"from {_public_module(value)} import {value.__name__}{alias}")
         elif name not in self.definitions:
-            self.definitions[name], used = _source(cast(Hashable, value))
+            self.definitions[name], used = source_of(cast(Hashable, value))
             namespace = value.__globals__ if inspect.isfunction(value) else vars(sys.modules[value.__module__])
             for other in used:
                 if other in namespace:
                     self._define(other, namespace[other])
             self.definitions[name] = self.definitions.pop(name)  # After what it uses.
-
-
-@cache
-def _source(function: Any) -> tuple[str, list[str]]:
-    """Source without annotations, and the global names that it uses."""
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    tree = _WithoutAnnotations().visit(tree)
-    source = "\n".join(line for line in ast.unparse(ast.fix_missing_locations(tree)).splitlines() if line)
-    return source, list(dict.fromkeys(_globals_in(symtable.symtable(source, "probe", "exec"))))
-
-
-def _globals_in(table: symtable.SymbolTable) -> Iterator[str]:
-    yield from (symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced())
-    for inner in table.get_children():
-        yield from _globals_in(inner)
-
-
-class _WithoutAnnotations(ast.NodeTransformer):
-    def visit_arg(self, node: ast.arg) -> ast.arg:
-        return ast.arg(node.arg)
-
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        node.returns = None
-        return self.generic_visit(node)
-
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST | None:
-        return ast.Assign([node.target], node.value) if node.value else None
-
-
-def _wrapped(line: str) -> str:
-    """Break a long line between keyword arguments, never inside a string."""
-    if len(line) <= _WIDTH:
-        return line
-    pieces = re.findall(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?!, \w+=)[^'"])+(?:, |$)""", line)
-    lines = [""]
-    for piece in pieces if "".join(pieces) == line else [line]:
-        if lines[-1].strip() and len(lines[-1] + piece) > _WIDTH:
-            lines[-1:] = [lines[-1].rstrip(), " " * 8]
-        lines[-1] += piece
-    return "\n".join(lines)

@@ -12,6 +12,7 @@ from harness.core.errors import UsageError
 COMMANDS = {
     "run": "check the installed TransformerLens against Hugging Face",
     "list": "show architectures, properties, and the knobs drawn for one --arch",
+    "explain": "describe a known bug, or all that touch an architecture, without running a model",
     "gate": "show what a change to TransformerLens broke or fixed",
     "fuzz": "search for as long as you like, also in an adapter of your own",
     "replay": "run a saved case again",

@@ -18,11 +18,14 @@ from harness.engine.recorder import Recorder
 from harness.findings import saved
 from harness.findings.ledger import ledger_for
 from harness.reports import terminal, wording
+from harness.reports.outputs import add_outputs, add_verbose, mark_unfinished, require_outputs, write_outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--time", type=seconds, default=60.0, metavar="SECONDS", help="how long (default: 60)")
     add_options(parser.add_argument)
+    add_outputs(parser)
+    add_verbose(parser)
     add_workers(parser)
 
 
@@ -30,6 +33,7 @@ def execute(arguments: argparse.Namespace) -> int:
     options = Options.parsed(arguments)
     if arguments.lenscheck_seed is None:  # A second run should see new cases.
         options = dataclasses.replace(options, seed=random.randrange(1_000_000))
+    require_outputs(arguments, options)
     recorder = Recorder(options)
     totals: dict[str, ArchitectureReport] = {}
     running: dict[tuple[str, int], ArchitectureReport] = {}  # Several turns may be at one architecture.
@@ -37,6 +41,7 @@ def execute(arguments: argparse.Namespace) -> int:
     with recorder.interruptible(), Pool(arguments.workers) as pool:
         survey = pool.call(tasks.survey, options, copies=arguments.workers)
         recorder.begin(survey)
+        mark_unfinished(arguments, recorder.report())
         selected = random.Random(options.seed).sample(survey.selected, len(survey.selected))
         print(
             f"{wording.header(survey.environment)}\nfuzzing for {arguments.time:g} s, seed {options.seed}",
@@ -67,8 +72,10 @@ def execute(arguments: argparse.Namespace) -> int:
                 parts = [totals.get(key), *(outcome for tag, outcome in running.items() if tag[0] == key)]
                 ticker.found(recorder.add(functools.reduce(merged_turns, filter(None, parts))))
     report = recorder.report()
-    print(f"{_coverage(report, selected)}\n\n{terminal.summary(report)}")
+    print(f"{_coverage(report, selected)}\n\n{terminal.summary(report, arguments.verbose)}")
     recorder.write(report)
+    if recorder.begun:
+        write_outputs(arguments, report)
     return report.exit_status()
 
 

@@ -32,8 +32,10 @@ def _listing(options: Options) -> Iterator[str]:
         built_from = "TL's own model" if key == catalog.NATIVE else name or "needs --remote-code"
         yield f"  {key:<45}{catalog.shipped()[key] if name == key else built_from}"
     yield f"\nProperties ({len(session.properties)})"
-    for name in session.properties:
-        yield f"  {name:<21}{session.claims[name].text}"
+    claims = [session.claims[name] for name in session.properties]
+    for group in dict.fromkeys(claim.group for claim in claims):
+        yield f" {group}"
+        yield from (f"  {claim.name:<21}{claim.text}" for claim in claims if claim.group == group)
     for key in architectures.selected if options.arch or options.config else ():
         try:
             with architectures.opened(key) as origin:

@@ -1,5 +1,6 @@
 """Live progress: a bar on a terminal, and a line for each event that a log should keep."""
 
+from collections.abc import Hashable
 from typing import Self
 
 from rich.console import Console
@@ -7,6 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from harness.core.outcomes import WORST_FIRST
 from harness.core.results import ArchitectureReport, Finding
+from harness.findings.grouping import evidence
 from harness.reports import wording
 from harness.reports.terminal import printable
 
@@ -18,6 +20,7 @@ class Ticker:
         self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("", total=total)
         self._total, self._done = total, 0
+        self._seen: set[Hashable] = set()
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -28,14 +31,19 @@ class Ticker:
             self._bar.stop()
 
     def found(self, findings: list[Finding]) -> None:
-        for finding in findings:
-            if finding.is_new():
+        """One line for each new cause. Further symptoms of it wait for the summary."""
+        for finding in filter(Finding.is_new, findings):
+            signs = set(evidence(finding))
+            if not signs & self._seen:
                 self._console.print(printable(f"found: {wording.in_a_line(finding)}"))
+            self._seen |= signs
 
     def finished(self, outcome: ArchitectureReport, label: str = "") -> None:
         self._done += 1
         self._bar.update(self._task, completed=self._done)
         status = min((result.status for result in outcome.results), key=WORST_FIRST.index)
+        if self._console.is_terminal and status != "error":
+            return  # The bar says it.
         coverage = outcome.coverage
         self._console.print(
             printable(

@@ -14,7 +14,7 @@ class KnownBug(BaseModel):
     id: str
     title: str
     cause: str
-    kind: CauseKind
+    kind: CauseKind | None = None
     by_default: bool | None = None  # Whether the family's default config triggers it.
     condition: str
     architectures: list[str]  # Globs.

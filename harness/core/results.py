@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from harness.core.bugs import CauseSummary, KnownBug
 from harness.core.case import Case
 from harness.core.outcomes import TOLERANCE, Failure, Kind, Status, Verdict
 
@@ -20,6 +21,7 @@ class Finding(Failure):
     requires: dict[str, str] = {}  # Options that load code or weights; a replay must be given them again.
     known: str | None = None  # The id of the ledger entry that covers it.
     change: Literal["new", "fixed", "already_there"] | None = None  # Set by the gate.
+    cause: str | None = None  # The id that all findings of one root cause share. Set in a finished report.
     reproducer: str | None = None
     saved_case: str | None = None
 
@@ -31,6 +33,10 @@ class Finding(Failure):
         key = json.dumps([self.signature(), self.config, self.settings], sort_keys=True)
         label = "".join(c if c.isalnum() or c in "-_" else "_" for c in f"{self.architecture}-{self.property}")
         return f"{label[:100]}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
+
+    def identity(self) -> tuple[str, str | None, str | None]:
+        """A known bug and another wrong answer at the same place share a name, but are two findings."""
+        return self.name(), self.known, self.change
 
 
 class SavedCase(BaseModel):
@@ -142,13 +148,15 @@ class Report(BaseModel):
     properties: dict[str, PropertyInfo] = {}
     results: list[Result]
     coverage: list[Coverage] = []
+    causes: list[CauseSummary] = []  # Worst first.
+    known_bugs: list[KnownBug] = []  # The ledger entries that can apply to these architectures.
 
     def findings(self) -> list[tuple[Finding, list[str]]]:
         """Each finding once, with the properties that it blocks."""
-        unique: dict[str, tuple[Finding, list[str]]] = {}
+        unique: dict[object, tuple[Finding, list[str]]] = {}
         for result in self.results:
             for finding in result.present() + result.fixed:
-                _, blocked = unique.setdefault(finding.name(), (finding, []))
+                _, blocked = unique.setdefault(finding.identity(), (finding, []))
                 if result.property != finding.property:
                     blocked.append(result.property)
         return list(unique.values())

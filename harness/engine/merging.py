@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 
 from harness.core.errors import UsageError
 from harness.core.outcomes import WORST_FIRST, Kind
-from harness.core.results import ArchitectureReport, Finding, Report, Result, SetAside
+from harness.core.results import ArchitectureReport, Finding, HookCoverage, Report, Result, SetAside
+from harness.findings.causes import with_causes
 
 
 def merged_results(results: Iterable[Result], count: Callable[[list[int]], int]) -> list[Result]:
@@ -41,6 +42,12 @@ def _distinct(findings: Iterable[Finding]) -> list[Finding]:
     return list(first.values())
 
 
+def _merged_hooks(*turns: HookCoverage | None) -> HookCoverage:
+    compared = {hook for turn in turns if turn for hook in turn.compared}
+    left = {hook: why for turn in turns if turn for hook, why in turn.not_compared.items() if hook not in compared}
+    return HookCoverage(compared=sorted(compared), not_compared=left)
+
+
 def merged_turns(earlier: ArchitectureReport | None, later: ArchitectureReport) -> ArchitectureReport:
     if earlier is None:
         return later
@@ -54,6 +61,7 @@ def merged_turns(earlier: ArchitectureReport | None, later: ArchitectureReport) 
             "seconds": old.seconds + new.seconds,
             "refusals": sorted({*old.refusals, *new.refusals}),
             "never_wrapped": new.never_wrapped if old.never_wrapped or not old.drawn else None,
+            "hooks": {name: _merged_hooks(old.hooks.get(name), new.hooks.get(name)) for name in old.hooks | new.hooks},
             "moved_knobs": sorted(moved),
             "unmoved_knobs": sorted({*old.unmoved_knobs, *new.unmoved_knobs} - moved),
         }
@@ -72,7 +80,7 @@ def merged_reports(reports: list[Report]) -> Report:
     gate = first.gate and first.gate.model_copy(
         update={"selection": {key: why for r in reports if r.gate for key, why in r.gate.selection.items()}}
     )
-    return first.model_copy(
+    merged = first.model_copy(
         update={
             "shard": None,
             "gate": gate,
@@ -80,8 +88,11 @@ def merged_reports(reports: list[Report]) -> Report:
             "problems": list(dict.fromkeys(p for report in reports for p in report.problems)) + _missing(reports),
             "results": merged_results((result for report in reports for result in report.results), max),
             "coverage": list({c.architecture: c for report in reports for c in report.coverage}.values()),
+            "properties": {name: about for report in reports for name, about in report.properties.items()},
+            "known_bugs": list({bug.id: bug for report in reports for bug in report.known_bugs}.values()),
         }
     )
+    return with_causes(merged)
 
 
 def _missing(reports: list[Report]) -> list[str]:

@@ -19,20 +19,25 @@ from harness.core.results import (
     Shard,
     Survey,
 )
+from harness.findings.causes import with_causes
+from harness.findings.known_bugs import known_bugs
+from harness.findings.ledger import Ledger, ledger_for
+from harness.findings.scripts import presentable
 
 
 class Recorder:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._outcomes: dict[str, ArchitectureReport] = {}
-        self._saved: dict[str, Finding] = {}
+        self._saved: dict[object, Finding] = {}
+        self._ledger = Ledger()
         self.environment = Environment()
         self.named: list[str] = []  # Architectures that must turn out to be available.
         self.problems: list[str] = []
         self.partial = False
         self.gate: Gate | None = None
         self.properties: dict[str, PropertyInfo] = {}
-        self._begun = False
+        self.begun = False
         if options.json:
             require_apart(options.input_files(), [options.json])
             require_writable(Path(options.json))
@@ -40,8 +45,8 @@ class Recorder:
     def begin(self, survey: Survey) -> None:
         """The options have been accepted. From here on, an older report must not be mistaken for this run's."""
         self.environment, self.named, self.properties = survey.environment, survey.named, survey.properties
-        if not self._begun:
-            self._begun = True
+        if not self.begun:
+            self._ledger, self.begun = ledger_for(self._options), True
             self.write(self.report().model_copy(update={"partial": True}))
 
     @contextlib.contextmanager
@@ -65,15 +70,16 @@ class Recorder:
         self._outcomes[key] = outcome.model_copy(update={"results": list(results.values())})
         fresh = []
         for finding in (finding for result in outcome.results for finding in result.present()):
-            if finding.name() not in self._saved:
+            if finding.identity() not in self._saved:
                 self._save(finding)
                 fresh.append(finding)
-            saved = self._saved[finding.name()]
-            finding.reproducer, finding.saved_case = saved.reproducer, saved.saved_case
+            saved = self._saved[finding.identity()]
+            finding.script, finding.reproducer, finding.saved_case = saved.script, saved.reproducer, saved.saved_case
         return fresh
 
     def _save(self, finding: Finding) -> None:
-        self._saved[finding.name()] = finding
+        self._saved[finding.identity()] = finding
+        finding.script = presentable(finding, self.environment)
         stem = self._options.output_folder() / ("findings" if finding.is_new() else "known") / finding.name()
         script, case = (Path(os.path.abspath(f"{stem}{suffix}")) for suffix in (".py", ".json"))
         try:
@@ -98,7 +104,7 @@ class Recorder:
                 problems.append(
                     f"{key} was never compared, as TL declined every case: {outcome.coverage.never_wrapped}"
                 )
-        return Report(
+        report = Report(
             environment=self.environment,
             profile=options.profile,
             seed=options.seed,
@@ -109,9 +115,11 @@ class Recorder:
             properties=self.properties,
             results=[result for outcome in outcomes for result in sorted(outcome.results, key=lambda r: r.property)],
             coverage=[outcome.coverage for outcome in outcomes],
+            known_bugs=known_bugs(self._ledger, self._outcomes),
         )
+        return with_causes(report)
 
     def write(self, report: Report) -> None:
         """A run that never began leaves the last report alone."""
-        if self._options.json and (self._begun or (self.gate and not self.partial)):
+        if self._options.json and (self.begun or (self.gate and not self.partial)):
             write_text(Path(self._options.json), report.model_dump_json(indent=1) + "\n")

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import get_args
 
 from harness.core.bugs import CauseKind, CauseState, CauseSummary, KnownBug
@@ -21,7 +22,7 @@ class Cause:
     def example(self) -> Finding:
         return self.findings[0]
 
-    @property
+    @cached_property
     def id(self) -> str:
         """The ledger's id, or else a name that the same findings have in any run."""
         example = self.example
@@ -39,7 +40,7 @@ class Cause:
 
     @property
     def kind(self) -> CauseKind:
-        return self.known.kind if self.known else symptoms.kind_of(self.example)
+        return self.known.kind if self.known and self.known.kind else symptoms.kind_of(self.example)
 
     @property
     def by_default(self) -> bool:
@@ -75,13 +76,14 @@ class Cause:
         return CauseSummary(**{name: getattr(self, name) for name in CauseSummary.model_fields})
 
 
-def harm(kind: CauseKind, by_default: bool | None) -> tuple[int, bool]:
+def harm(kind: CauseKind | None, by_default: bool | None) -> tuple[int, bool]:
     """Sorts silent wrong numbers under a default config first, and a missing warning last."""
-    return get_args(CauseKind).index(kind), not by_default
+    return get_args(CauseKind).index(kind or "wrong_numbers"), not by_default
 
 
 def _rank(cause: Cause) -> tuple[object, ...]:
-    reach = -len(cause.architectures), -len(cause.properties + cause.blocked), -len(cause.findings)
+    cells = {(finding.architecture, finding.property) for finding in cause.findings}
+    reach = -len(cells), -len(cause.properties), -len(cause.findings)
     return get_args(CauseState).index(cause.state), harm(cause.kind, cause.by_default), reach, cause.id
 
 
@@ -97,11 +99,16 @@ def causes_of(report: Report) -> list[Cause]:
     return sorted(causes, key=_rank)
 
 
+def by_finding(causes: list[Cause]) -> dict[object, Cause]:
+    """Keyed by `Finding.identity`."""
+    return {finding.identity(): cause for cause in causes for finding in cause.findings}
+
+
 def with_causes(report: Report) -> Report:
     """Sets every finding's `cause`, and returns the report with its ranked list of causes."""
     causes = causes_of(report)
-    ids = {finding.name(): cause.id for cause in causes for finding in cause.findings}
+    cause_of = by_finding(causes)
     for result in report.results:
         for finding in result.present() + result.fixed:
-            finding.cause = ids[finding.name()]
+            finding.cause = cause_of[finding.identity()].id
     return report.model_copy(update={"causes": [cause.summary() for cause in causes]})

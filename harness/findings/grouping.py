@@ -7,8 +7,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from harness.core.case import ATTENTION
-from harness.core.results import Finding, without_layers
-from harness.findings.symptoms import kind_of, probe_of
+from harness.core.outcomes import without_layers
+from harness.core.results import Finding
+from harness.findings.symptoms import kind_of
 
 # A probe or property that reads what other properties check must fail whenever they do.
 _READS = {
@@ -65,7 +66,7 @@ def evidence(finding: Finding) -> Iterator[Hashable]:
 
 def _source(finding: Finding, neighbours: list[Finding]) -> Finding | None:
     """The finding that this one follows from. Only one, so that a shared victim cannot join two bugs."""
-    anywhere = _READS.get(probe_of(finding)) or _READS.get(finding.property, ())
+    anywhere = _READS.get(finding.probe) or _READS.get(finding.property, ())
     at_hook = _READS_AT_THE_SAME_HOOK.get(finding.property, ())
     for other in neighbours if kind_of(finding) != "crash" else ():
         same_hook = other.signature()[2] == finding.signature()[2]

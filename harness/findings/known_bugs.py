@@ -1,9 +1,9 @@
 """Ledger entries in words, for reports and for `lenscheck explain`."""
 
-import fnmatch
 from collections.abc import Collection
 
 from harness.core.bugs import KnownBug
+from harness.core.conditions import matches_any
 from harness.findings.ledger import Entry, Ledger
 
 
@@ -28,7 +28,7 @@ def described(entry: Entry) -> KnownBug:
 
 
 def touches(bug: KnownBug | Entry, architecture: str) -> bool:
-    return any(fnmatch.fnmatchcase(architecture.lower(), glob.lower()) for glob in bug.architectures)
+    return matches_any(architecture, bug.architectures)
 
 
 def is_shared(bug: KnownBug) -> bool:

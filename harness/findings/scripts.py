@@ -7,7 +7,7 @@ import textwrap
 from harness.core.results import Environment, Finding
 from harness.findings import symptoms
 
-_WIDTH = 100
+_COMMENT_WIDTH, _CODE_WIDTH = 100, 120
 
 
 def presentable(finding: Finding, environment: Environment) -> str:
@@ -25,9 +25,11 @@ def _comment(finding: Finding, environment: Environment) -> str:
         **symptoms.numbers(finding),
         "versions": ", ".join(f"{name} {versions[name]}" for name in packages),
     }
-    lines = [*textwrap.wrap(f"{finding.architecture}: {symptoms.sentence(finding)}.", _WIDTH - 2), ""]
+    lines = [*textwrap.wrap(f"{finding.architecture}: {symptoms.sentence(finding)}.", _COMMENT_WIDTH), ""]
     for label, text in facts.items():
-        lines += textwrap.wrap(text, _WIDTH - 2, initial_indent=f"{label.title()}:".ljust(10), subsequent_indent=" " * 10)
+        lines += textwrap.wrap(
+            text, _COMMENT_WIDTH, initial_indent=f"{label.title()}:".ljust(10), subsequent_indent=" " * 10
+        )
     lines += ["", "This script fails while the bug is there, and ends quietly once it is fixed."]
     return "\n".join(f"# {_inert(line)}".rstrip() for line in lines)
 
@@ -43,7 +45,8 @@ def _formatted(source: str) -> str:
     try:
         from ruff import find_ruff_bin
 
-        command = [find_ruff_bin(), "format", "--isolated", "--no-cache", f"--line-length={_WIDTH}", "-"]
+        style = [f"--line-length={_CODE_WIDTH}", "--config=format.skip-magic-trailing-comma=true"]
+        command = [find_ruff_bin(), "format", "--isolated", "--no-cache", *style, "-"]
         return subprocess.run(command, input=source, capture_output=True, encoding="utf-8", check=True).stdout
     except (ImportError, OSError, UnicodeError, subprocess.CalledProcessError):
         return source

@@ -5,7 +5,8 @@ from typing import Any
 
 from harness.core.bugs import CauseKind
 from harness.core.case import ATTENTION, flatten
-from harness.core.results import Failure, Finding, without_layers
+from harness.core.outcomes import Failure, without_layers
+from harness.core.results import Finding
 
 # For each property: what is at fault, and what it does wrong.
 FAULTS = {
@@ -54,19 +55,16 @@ _SETTINGS = {
 }
 
 
-def probe_of(failure: Failure) -> str:
-    """A symptom is the key `PROBE: MANNER`, as ledgers spell it."""
-    return failure.symptom.partition(": ")[0]
-
-
 def _manner_of(failure: Failure) -> str:
+    """A symptom is the key `PROBE: MANNER`, as ledgers spell it."""
     return failure.symptom.partition(": ")[2]
 
 
 def kind_of(failure: Failure) -> CauseKind:
     if failure.symptom == "lost coverage":
         return "lost_coverage"
-    if failure.fatal or (failure.error is None and _manner_of(failure) not in _WRONG_ANSWERS):
+    raised_in_0_2 = not failure.probe and _manner_of(failure) not in ("", *_WRONG_ANSWERS)  # It had no `exception`.
+    if failure.fatal or failure.exception or raised_in_0_2:
         return "crash"
     return "missing_warning" if failure.property == "hook_liveness" else "wrong_numbers"
 
@@ -93,7 +91,9 @@ def sentence(finding: Finding, others: list[Finding] | None = None) -> str:
     hooks = [place for place in places if "hook_" in place and " " not in place]
     if hooks and finding.property.startswith("hook_"):
         subject, places = f"{subject} at {listed(hooks, 3)}", []
-    if kind == "crash":
+    if finding.declined:
+        fault = f"is declined by TL ({finding.exception}), in a way that is not on the list of reviewed refusals"
+    elif kind == "crash":
         fault = "ends or hangs the process" if finding.fatal else f"stops with {_manner_of(finding)}"
     else:
         fault = _WRONG_ANSWERS.get(_manner_of(finding)) or fault
@@ -127,9 +127,10 @@ def circumstances(finding: Finding) -> str:
 def numbers(failure: Failure) -> dict[str, str]:
     """Label -> text, for what was measured."""
     if is_yes_or_no(failure):
-        return {} if failure.detail.startswith("relative error") else {"detail": failure.detail}
+        return {"hint": failure.hint} if failure.hint else {}
     rows = {
         "detail": failure.detail,
+        "hint": failure.hint,
         "expected": ", ".join(map(str, failure.expected)),
         "actual": ", ".join(map(str, failure.actual)),
         "ratio": f"actual / expected = {failure.ratio:.5g} throughout" if failure.ratio else "",

@@ -8,11 +8,12 @@ from typing import Any
 
 import jinja2
 
-from harness.core.results import WORST_FIRST, Coverage, Report, Result
-from harness.findings.causes import Cause, causes_of, harm
+from harness.core.outcomes import WORST_FIRST
+from harness.core.results import Coverage, Report, Result
+from harness.findings.causes import Cause, by_finding, causes_of, harm
 from harness.findings.known_bugs import is_shared, touches
 from harness.findings.symptoms import is_yes_or_no, listed
-from harness.reports import wording
+from harness.reports import gaps, wording
 
 _LOOKS = {
     "failed": ("✗", "new bug"),
@@ -32,7 +33,7 @@ def _across(error: float) -> float:
     return round(100 * min(1.0, (exponent - _LOWEST) / (_HIGHEST - _LOWEST)), 1)
 
 
-def _cell(result: Result, cause_ids: dict[str, str]) -> dict[str, Any]:
+def _cell(result: Result, cause_of: dict[object, Cause]) -> dict[str, Any]:
     own = [finding for finding in result.present() if finding.property == result.property]
     others = [finding for finding in result.present() if finding.property != result.property]
     deciding = [finding for finding in own if finding.is_new() or result.status != "failed"]
@@ -43,11 +44,12 @@ def _cell(result: Result, cause_ids: dict[str, str]) -> dict[str, Any]:
         "status": result.status,
         "look": look,
         "label": {"failed": "new bug", "known": "known bug"}.get(look, look.replace("_", " ")),
-        "partly": look == "passed" and bool(wording.set_aside(result) or others),
-        "note": wording.evidence(result),
+        "partly": look == "passed" and bool(gaps.set_aside(result) or others),
+        "note": gaps.evidence(result),
+        "reasons": gaps.reasons(result) if result.examples else [],
         "gap": wording.gap(result),
-        "causes": list(dict.fromkeys(cause_ids[finding.name()] for finding in own)),
-        "blockers": list(dict.fromkeys(cause_ids[finding.name()] for finding in others)),
+        "causes": list(dict.fromkeys(cause_of[finding.identity()].id for finding in own)),
+        "blockers": list(dict.fromkeys(cause_of[finding.identity()].id for finding in others)),
         "errors": [(_across(e), status, f"{e:.1e}") for e, status in dict.fromkeys(errors) if e is not None],
     }
 
@@ -64,9 +66,9 @@ def _summary(results: list[Result], cells: dict[str, dict[str, Any]]) -> str:
     )
 
 
-def _model(report: Report, results: list[Result], coverage: Coverage, cause_ids: dict[str, str]) -> dict[str, Any]:
+def _model(report: Report, results: list[Result], coverage: Coverage, cause_of: dict[object, Cause]) -> dict[str, Any]:
     key = coverage.architecture
-    cells = {result.property: _cell(result, cause_ids) for result in results}
+    cells = {result.property: _cell(result, cause_of) for result in results}
     hit = {finding.known for result in results for finding in result.present()}
     unseen = [bug for bug in report.known_bugs if bug.id not in hit and touches(bug, key)]
     unseen.sort(key=lambda bug: harm(bug.kind, bug.by_default))
@@ -75,7 +77,7 @@ def _model(report: Report, results: list[Result], coverage: Coverage, cause_ids:
         "summary": _summary(results, cells),
         "unseen": [bug.id for bug in unseen if not is_shared(bug)],
         "unseenShared": [bug.id for bug in unseen if is_shared(bug)],
-        "hooks": list(wording.hook_lists(coverage).items()),
+        "hooks": list(gaps.hook_lists(coverage).items()),
         "remarks": wording.remarks(Report(results=results, coverage=[coverage])),
         "height": 15 + zlib.crc32(key.encode(errors="replace")) % 70,  # Spreads the plot's dots out.
     }
@@ -83,7 +85,7 @@ def _model(report: Report, results: list[Result], coverage: Coverage, cause_ids:
 
 def _data(report: Report, causes: list[Cause], groups: dict[str, dict[str, str]]) -> dict[str, Any]:
     """What the page's script needs to filter, and to draw one architecture's section."""
-    cause_ids = {finding.name(): cause.id for cause in causes for finding in cause.findings}
+    cause_of = by_finding(causes)
     coverage = {entry.architecture: entry for entry in report.coverage}
     rows: dict[str, list[Result]] = defaultdict(list)
     for result in report.results:
@@ -93,7 +95,7 @@ def _data(report: Report, causes: list[Cause], groups: dict[str, dict[str, str]]
         "causes": [c.summary().model_dump() | {"properties": c.properties + c.blocked} for c in causes],
         "ledger": [bug.model_dump() | {"harm": wording.harm(bug.kind, bug.by_default)} for bug in report.known_bugs],
         "models": {
-            key: _model(report, rows[key], coverage.get(key, Coverage(architecture=key)), cause_ids)
+            key: _model(report, rows[key], coverage.get(key, Coverage(architecture=key)), cause_of)
             for key in sorted(rows, key=str.lower)
         },
     }
@@ -108,7 +110,7 @@ def _groups(report: Report) -> dict[str, dict[str, str]]:
             groups[about.group][name] = about.claim
     for name in sorted(names - report.properties.keys()):
         groups["properties"][name] = ""
-    return groups
+    return dict(sorted(groups.items(), key=lambda item: item[0] != "outputs"))  # The others build on the outputs.
 
 
 def render(report: Report) -> str:

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 from harness.core.results import Report, Result
 from harness.findings.causes import Cause, causes_of
-from harness.reports import wording
+from harness.reports import gaps, wording
 from harness.reports.terminal import cause_text, printable
 
 _TAGS = {
@@ -39,17 +39,17 @@ def _add_case(suite: ElementTree.Element, result: Result, causes: list[Cause]) -
         message = why if tag == "failure" else f"{result.status}: {why or result.reason}"
         body = "\n\n".join(_account(cause, result) for cause in shown)
         ElementTree.SubElement(case, tag, message=printable(message)).text = printable(body)
-    if wording.set_aside(result):
-        ElementTree.SubElement(case, "system-out").text = printable(wording.evidence(result))
+    if gaps.set_aside(result):
+        ElementTree.SubElement(case, "system-out").text = printable(gaps.evidence(result))
 
 
 def render(report: Report) -> str:
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name="lenscheck")
     causes = causes_of(report)
-    ranks = {finding.name(): rank for rank, cause in enumerate(causes) for finding in cause.findings}
+    ranks = {finding.identity(): rank for rank, cause in enumerate(causes) for finding in cause.findings}
     for result in report.results:
-        _add_case(suite, result, [causes[rank] for rank in sorted({ranks[f.name()] for f in result.present()})])
+        _add_case(suite, result, [causes[rank] for rank in sorted({ranks[f.identity()] for f in result.present()})])
     for obstacle in report.obstacles():
         case = ElementTree.SubElement(suite, "testcase", classname="lenscheck", name="complete")
         ElementTree.SubElement(case, "error", message=printable(obstacle))
@@ -57,6 +57,6 @@ def render(report: Report) -> str:
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
     ranking = [f"{cause.state.replace('_', ' ')}: {wording.cause_in_a_line(cause)}" for cause in causes]
-    overview = [wording.verdict(report), *ranking, wording.hook_total(report)]
+    overview = [wording.verdict(report), *ranking, gaps.hook_total(report)]
     ElementTree.SubElement(suite, "system-out").text = printable("\n".join(overview).rstrip())
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"

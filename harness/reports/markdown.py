@@ -4,7 +4,7 @@ import re
 
 from harness.core.results import Report
 from harness.findings.causes import Cause, causes_of
-from harness.reports import wording
+from harness.reports import gaps, wording
 
 _BUDGET = 60_000  # GitHub refuses a comment of more than 65,536 characters.
 
@@ -34,7 +34,7 @@ def _new(rank: int, cause: Cause) -> str:
 
 def _known(cause: Cause) -> str:
     facts = wording.cause_facts(cause)
-    shown = {label: facts[label] for label in ("id", "harm", "when", "affects", "cause") if label in facts}
+    shown = {label: value for label, value in facts.items() if label in ("id", "harm", "when", "affects", "cause")}
     return f"**{text(cause.sentence)}**\n\n{bullets(shown)}"
 
 
@@ -59,7 +59,7 @@ def render(report: Report) -> str:
     causes = causes_of(report)
     context = [f"base: {report.gate.base}", f"head: {report.gate.head}"] if report.gate else []
     context += [wording.header(report.environment), wording.tally(report)] if report.results else []
-    context += filter(None, [wording.set_aside_total(report), wording.hook_total(report)])
+    context += filter(None, [gaps.set_aside_total(report), gaps.hook_total(report)])
     parts = [
         f"## lenscheck: {text(wording.verdict(report))}",
         "\n".join(f"- {text(line)}" for line in context),
@@ -70,8 +70,8 @@ def render(report: Report) -> str:
         "Already there": [wording.cause_in_a_line(cause) for cause in causes if cause.state == "already_there"],
         "Why these architectures": wording.selection(report.gate) if report.gate else [],
         "Not checked": [f"{names}: {why} ({', '.join(keys)})" for names, why, keys in wording.unchecked(report)],
-        "Passed, with cases set aside": wording.partly_passed(report),
-        "Hooks": wording.hooks(report),
+        "Passed, with cases set aside": gaps.partly_passed(report),
+        "Hooks": gaps.hooks(report),
         "Remarks": wording.remarks(report),
     }
     folds = [_list(name, lines) for name, lines in lists.items() if lines]

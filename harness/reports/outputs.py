@@ -1,9 +1,10 @@
-"""The report files that `gate` and `report` can write."""
+"""The report files that a command can write."""
 
 import argparse
 from pathlib import Path
 
-from harness.core.files import write_text
+from harness.core.files import require_apart, require_writable, write_text
+from harness.core.options import Options
 from harness.core.results import Report
 from harness.reports import html, junit, markdown
 
@@ -18,6 +19,24 @@ def add_outputs(parser: argparse.ArgumentParser) -> None:
 
 def output_paths(arguments: argparse.Namespace) -> list[Path | None]:
     return [getattr(arguments, name) for name in WRITERS]
+
+
+def add_verbose(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--verbose", "-v", action="store_true", help="print every known bug, gap and remark in full")
+
+
+def require_outputs(arguments: argparse.Namespace, options: Options) -> None:
+    """Before a run: every file can be written, and none would replace an input or another."""
+    require_apart(options.input_files(), [options.json, *output_paths(arguments)])
+    for path in filter(None, output_paths(arguments)):
+        require_writable(path)
+
+
+def mark_unfinished(arguments: argparse.Namespace, report: Report) -> None:
+    """If this run is killed, the last run's files must not pass for its result."""
+    for name, render in WRITERS.items():
+        if (path := getattr(arguments, name)) and path.is_file() and not path.is_relative_to("/dev"):
+            write_text(path, render(report.model_copy(update={"partial": True})))
 
 
 def write_outputs(arguments: argparse.Namespace, report: Report) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 from harness.core.results import Finding, Report
 from harness.findings.causes import Cause, causes_of
 from harness.findings.symptoms import listed
-from harness.reports import wording
+from harness.reports import gaps, wording
 
 _WIDTH = 118
 _IN_FULL = 15  # More new causes than this get one line each.
@@ -59,11 +59,11 @@ def _brief(report: Report, known: list[Cause]) -> list[str]:
     if unchecked := wording.unchecked(report):
         lines.append("Not checked:")
         lines += _first([f"{listed(keys, 2)} ({names}): {why}" for names, why, keys in unchecked], 3)
-    if partly := wording.partly_passed(report):
-        lines += [f"{wording.set_aside_total(report)}:", *_first(partly, 3)]
+    if partly := gaps.partly_passed(report):
+        lines += [f"{gaps.set_aside_total(report)}:", *_first(partly, 3)]
     if remarks := wording.remarks(report):
         lines += ["Remarks:", *_first(remarks, 3)]
-    return lines + list(filter(None, [wording.hook_total(report)]))
+    return lines + list(filter(None, [gaps.hook_total(report)]))
 
 
 def _in_full(report: Report, known: list[Cause]) -> dict[str, list[str]]:
@@ -72,8 +72,8 @@ def _in_full(report: Report, known: list[Cause]) -> dict[str, list[str]]:
             "\n".join([f"{names}: {reason}", *_wrapped(", ".join(keys), "    ")])
             for names, reason, keys in wording.unchecked(report)
         ],
-        "Passed, with cases set aside": wording.partly_passed(report),
-        "Hooks": wording.hooks(report),
+        "Passed, with cases set aside": gaps.partly_passed(report),
+        "Hooks": gaps.hooks(report),
         "Remarks": wording.remarks(report),
         "Known bugs, worst first": [cause_text(cause) + "\n" for cause in known],
     }

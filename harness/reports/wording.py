@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from typing import Any, get_args
 
 from harness.core.bugs import CauseKind, KnownBug
-from harness.core.results import Coverage, Environment, Finding, Gate, Report, Result, Status, without_layers
+from harness.core.outcomes import Kind, Status, without_layers
+from harness.core.results import Environment, Finding, Gate, Report, Result
 from harness.findings import symptoms
 from harness.findings.causes import Cause, causes_of
 from harness.findings.known_bugs import is_shared
@@ -48,7 +49,7 @@ def title(finding: Finding) -> str:
 
 
 def in_a_line(finding: Finding) -> str:
-    return f"{title(finding)} ({symptoms.sentence(finding)})"
+    return f"{title(finding)}. {symptoms.sentence(finding)}"
 
 
 def files(finding: Finding) -> dict[str, str]:
@@ -73,8 +74,8 @@ def facts(finding: Finding, blocked: list[str]) -> dict[str, str]:
     return _present(rows) | files(finding)
 
 
-def harm(kind: CauseKind, by_default: bool | None = None) -> str:
-    return _HARM[kind] + (", on an ordinary config" if by_default else "")
+def harm(kind: CauseKind | None, by_default: bool | None = None) -> str:
+    return (_HARM[kind] if kind else "not classified") + (", on an ordinary config" if by_default else "")
 
 
 def reach(bug: KnownBug, most: int) -> str:
@@ -111,52 +112,6 @@ def cause_in_a_line(cause: Cause) -> str:
     return f"{cause.sentence} ({cause.trigger}; {listed(cause.architectures, 3)}) [{cause.id}]"
 
 
-def set_aside(result: Result) -> str:
-    """Such as `2 refused, 1 excused`."""
-    return ", ".join(f"{count} {way.replace('_', ' ')}" for way, count in result.set_aside.items() if count)
-
-
-def evidence(result: Result) -> str:
-    """What a cell's status rests on."""
-    parts = [
-        result.examples and f"Compared on {counted(result.examples, 'model')}",
-        set_aside(result) and f"Cases set aside: {set_aside(result)}",
-        result.reason and result.reason[0].upper() + result.reason[1:].rstrip(".\n"),
-    ]
-    return " ".join(f"{part}." for part in parts if part)
-
-
-def _partly_passed(report: Report) -> list[Result]:
-    return [result for result in report.results if result.status == "passed" and set_aside(result)]
-
-
-def partly_passed(report: Report) -> list[str]:
-    """One line for each architecture with passed cells that left cases out."""
-    cells: dict[str, list[str]] = defaultdict(list)
-    for result in _partly_passed(report):
-        cells[result.architecture].append(f"{result.property} ({set_aside(result)})")
-    return [f"{key}: {', '.join(names)}" for key, names in cells.items()]
-
-
-def set_aside_total(report: Report) -> str:
-    results = _partly_passed(report)
-    totals = sum((Counter(result.set_aside) for result in results), Counter())
-    ways = ", ".join(f"{count} {way.replace('_', ' ')}" for way, count in totals.most_common())
-    return f"{counted(len(results), 'check')} passed with cases set aside ({ways})" if results else ""
-
-
-def hook_lists(coverage: Coverage) -> dict[str, list[str]]:
-    return {}
-
-
-def hooks(report: Report) -> list[str]:
-    return []
-
-
-def hook_total(report: Report) -> str:
-    return ""
-
-
 def tally(report: Report) -> str:
     counts = Counter(result.status for result in report.results)
     architectures = {result.architecture for result in report.results}
@@ -169,7 +124,7 @@ def gap(result: Result) -> str | None:
     """Why nothing was compared, in a form that architectures share."""
     if result.examples or not result.reason or result.status == "error":
         return None
-    return re.split(r"(?<=[a-z)])\. ", result.reason)[0].partition("; the adapter-only")[0]
+    return next((aside.reason for aside in result.set_aside if aside.kind is Kind.UNAVAILABLE), result.reason)
 
 
 def unchecked(report: Report) -> list[tuple[str, str, list[str]]]:

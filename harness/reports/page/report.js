@@ -76,7 +76,8 @@ function showModel(key, cells, chosen) {
     element("div", {},
       ...cell.causes.map(id => bugLine("", id)),
       ...cell.blockers.map(id => bugLine("Blocked by: ", id)),
-      element("p", {className: "small"}, claim, " ", element("span", {className: "quiet"}, cell.note))));
+      element("p", {className: "small"}, claim, " ", element("span", {className: "quiet"}, cell.note)),
+      ...cell.reasons.map(reason => element("p", {className: "small quiet"}, `– ${reason}`))));
   section.replaceChildren(
     element("h2", {}, `What is safe on ${key}`),
     element("p", {}, model.summary),
