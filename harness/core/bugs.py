@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-CauseKind = Literal["wrong_numbers", "crash", "lost_coverage", "hf_quirk", "missing_warning"]
+CauseKind = Literal["wrong_numbers", "crash", "changed_behaviour", "lost_coverage", "hf_quirk", "missing_warning"]
 CauseState = Literal["new", "fixed", "already_there", "known"]
 
 

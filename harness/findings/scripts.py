@@ -10,18 +10,19 @@ from harness.findings import symptoms
 _COMMENT_WIDTH, _CODE_WIDTH = 100, 120
 
 
-def presentable(finding: Finding, environment: Environment) -> str:
+def presentable(finding: Finding, environment: Environment, trigger: str | None = None) -> str:
+    """`trigger` is for a case that was not shrunk."""
     if not finding.script:
         return ""
-    return f"{_comment(finding, environment)}\n\n{_formatted(finding.script)}"
+    return f"{_comment(finding, environment, trigger)}\n\n{_formatted(finding.script)}"
 
 
-def _comment(finding: Finding, environment: Environment) -> str:
+def _comment(finding: Finding, environment: Environment, trigger: str | None) -> str:
     versions = environment.versions
     packages = [name for name in ("transformer-lens", "transformers", "torch", "python") if name in versions]
     facts = {
         "claim": finding.claim,
-        "trigger": symptoms.circumstances(finding),
+        "trigger": trigger or symptoms.circumstances(finding),
         **symptoms.numbers(finding),
         "versions": ", ".join(f"{name} {versions[name]}" for name in packages),
     }

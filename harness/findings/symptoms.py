@@ -63,6 +63,8 @@ def _manner_of(failure: Failure) -> str:
 def kind_of(failure: Failure) -> CauseKind:
     if failure.symptom == "lost coverage":
         return "lost_coverage"
+    if failure.property == "behaviour":  # The gate's comparison of the head with the base.
+        return "changed_behaviour"
     raised_in_0_2 = not failure.probe and _manner_of(failure) not in ("", *_WRONG_ANSWERS)  # It had no `exception`.
     if failure.fatal or failure.exception or raised_in_0_2:
         return "crash"
@@ -86,6 +88,8 @@ def sentence(finding: Finding, others: list[Finding] | None = None) -> str:
     kind = kind_of(finding)
     if kind == "lost_coverage":
         return f"What passed {finding.property} on the base can no longer be checked"
+    if kind == "changed_behaviour":
+        return f"The bridge no longer behaves as it did on the base ({finding.where}: {_manner_of(finding)})"
     alike = [finding, *(other for other in others or [] if other.property == finding.property)]
     places = list(dict.fromkeys(without_layers(f.where) for f in alike if f.where))
     hooks = [place for place in places if "hook_" in place and " " not in place]

@@ -49,20 +49,21 @@ def _cell(result: Result, cause_of: dict[object, Cause]) -> dict[str, Any]:
         "reasons": gaps.reasons(result) if result.examples else [],
         "gap": wording.gap(result),
         "causes": list(dict.fromkeys(cause_of[finding.identity()].id for finding in own)),
-        "blockers": list(dict.fromkeys(cause_of[finding.identity()].id for finding in others)),
+        "blockers": list(dict.fromkeys(cause_of[f.identity()].id for f in others)) if look == "blocked" else [],
         "errors": [(_across(e), status, f"{e:.1e}") for e, status in dict.fromkeys(errors) if e is not None],
     }
 
 
 def _summary(results: list[Result], cells: dict[str, dict[str, Any]]) -> str:
     counts = Counter(cell["label"] for cell in cells.values())
-    tally = ", ".join(f"{count} {label}" for label, count in counts.most_common())
+    tally = ", ".join(f"{count} {'with a ' * label.endswith('bug')}{label}" for label, count in counts.most_common())
     most = max(result.examples for result in results)
     if not most:
         return f"No model of this architecture was compared, so nothing here is known to be safe. Properties: {tally}."
+    basis = f"at most {most} tiny random models" if most > 1 else "a single model"
     return (
-        f"Properties: {tally}. A pass rests on at most {wording.counted(most, 'model')}, so it is evidence and not"
-        " proof. A bug matters to you only if your model and your use meet its condition."
+        f"Properties: {tally}. A pass rests on {basis}, so it is evidence and not proof."
+        " A bug matters to you only if your model and your use meet its condition."
     )
 
 
@@ -128,6 +129,7 @@ def render(report: Report) -> str:
         listed=listed,
         causes=causes,
         groups=groups,
+        change={"Why these architectures": wording.selection(report.gate)} if report.gate else {},
         looks=_LOOKS,
         statuses=WORST_FIRST,
         data=_data(report, causes, groups),

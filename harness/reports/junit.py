@@ -57,6 +57,6 @@ def render(report: Report) -> str:
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
     ranking = [f"{cause.state.replace('_', ' ')}: {wording.cause_in_a_line(cause)}" for cause in causes]
-    overview = [wording.verdict(report), *ranking, gaps.hook_total(report)]
+    overview = [wording.verdict(report), *ranking, *gaps.hooks(report)]
     ElementTree.SubElement(suite, "system-out").text = printable("\n".join(overview).rstrip())
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"

@@ -58,7 +58,7 @@ def _brief(report: Report, known: list[Cause]) -> list[str]:
         lines += _first([f"{cause.id}: {cause.sentence}" for cause in known], 5)
     if unchecked := wording.unchecked(report):
         lines.append("Not checked:")
-        lines += _first([f"{listed(keys, 2)} ({names}): {why}" for names, why, keys in unchecked], 3)
+        lines += _first([f"{listed(keys, 2)}: {why} ({names})" for names, why, keys in unchecked], 3)
     if partly := gaps.partly_passed(report):
         lines += [f"{gaps.set_aside_total(report)}:", *_first(partly, 3)]
     if remarks := wording.remarks(report):

@@ -16,6 +16,7 @@ PATHS = ("script", "case")  # The labels of facts that are files on the machine 
 _HARM: dict[CauseKind, str] = {
     "wrong_numbers": "silent wrong numbers",
     "crash": "crash",
+    "changed_behaviour": "changed behaviour",
     "lost_coverage": "lost coverage",
     "hf_quirk": "quirk of HF",
     "missing_warning": "missing warning",

@@ -81,12 +81,12 @@ function showModel(key, cells, chosen) {
   section.replaceChildren(
     element("h2", {}, `What is safe on ${key}`),
     element("p", {}, model.summary),
+    ...unseenBugs(model),
+    ...hooks(model),
     ...DATA.groups.flatMap(([group, members]) => {
       const lines = members.flatMap(([name, claim]) => cells.filter(c => c.name === name).map(c => line(c, claim)));
       return lines.length ? [element("h3", {className: "group"}, group), ...lines] : [];
     }),
-    ...unseenBugs(model),
-    ...hooks(model),
   );
 }
 
@@ -95,20 +95,14 @@ const folded = (title, ...children) => element("details", {}, element("summary",
 function unseenBugs({unseen, unseenShared}) {
   const entries = ids => ids.map(id => ledger.get(id)).map(bug => folded(`${bug.title} (${bug.harm})`,
     element("p", {className: "small"}, `When: ${bug.condition}`), element("p", {className: "small"}, bug.cause)));
-  if (!unseen.length && !unseenShared.length) return [];
-  return [
-    element("h3", {}, "Known bugs that this run did not hit"),
-    element("p", {className: "quiet"}, "The ledger lists these too. Your model has one if it meets the condition."),
-    ...entries(unseen),
-    unseenShared.length ? folded(`${counted(unseenShared.length, "bug")} in code that all architectures share`,
-      element("ul", {}, ...entries(unseenShared))) : "",
-  ];
+  const group = (ids, where) => ids.length && folded(`${counted(ids.length, "known bug")} ${where} that this run did not hit`,
+    element("ul", {}, ...entries(ids).map(entry => element("li", {}, entry))));
+  return [group(unseen, "of this architecture"), group(unseenShared, "in shared code")].filter(Boolean);
 }
 
 function hooks(model) {
-  if (!model.hooks.length) return [];
-  const list = ([title, names]) => folded(`${title} (${names.length})`, element("p", {}, element("code", {}, names.join(", "))));
-  return [element("h3", {}, "Hooks"), ...model.hooks.map(list)];
+  const list = ([title, names]) => element("li", {}, `${title} (${names.length}): `, element("code", {}, names.join(", ")));
+  return model.hooks.length ? [folded("Which hooks were compared", element("ul", {}, ...model.hooks.map(list)))] : [];
 }
 
 function showBugs(state, keys, property, status) {
