@@ -11,7 +11,9 @@ from harness.reports import gaps, wording
 
 _WIDTH = 118
 _IN_FULL = 15  # More new causes than this get one line each.
-_MORE = "To see more: --verbose, --html FILE, or `lenscheck explain ID` for a known bug."
+_MORE = (
+    "To see more, give `lenscheck run` or `report` --verbose or --html FILE. For a known bug: `lenscheck explain ID`."
+)
 
 
 def printable(text: str) -> str:
