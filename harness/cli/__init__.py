@@ -23,7 +23,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = [*(sys.argv[1:] if argv is None else argv)]  # Here `list` may be the submodule of that name.
     parser = argparse.ArgumentParser(
         prog="lenscheck",
         description="Check TransformerLens adapters against the Hugging Face models that they wrap.",
