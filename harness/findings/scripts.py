@@ -44,7 +44,7 @@ def _inert(line: str) -> str:
 def _formatted(source: str) -> str:
     """Layout is a courtesy: if the formatter cannot run, the script is kept as it is."""
     try:
-        from ruff import find_ruff_bin
+        from ruff.__main__ import find_ruff_bin
 
         style = [f"--line-length={_CODE_WIDTH}", "--config=format.skip-magic-trailing-comma=true"]
         command = [find_ruff_bin(), "format", "--isolated", "--no-cache", *style, "-"]
