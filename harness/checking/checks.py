@@ -41,7 +41,7 @@ class Hint(NamedTuple):
     holds: str | None = None
 
 
-Hinting = str | Callable[[], Hint | str | None] | None
+Hinting = Hint | str | Callable[[], Hint | str | None] | None
 
 
 class Stop(Exception):

@@ -26,6 +26,7 @@ def change(place: Spec) -> Tensor:
 def as_hf_has_it(values: Tensor, place: Spec, like: Tensor) -> Tensor:
     order = place.get("order", range(like.ndim))
     values = values.sum(2) if place.get("summed") else values
+    values = values.repeat_interleave(place["repeats"], 2) if "repeats" in place else values
     return values.reshape([like.shape[axis] for axis in order]).permute(torch.tensor(order).argsort().tolist())
 
 

@@ -46,6 +46,7 @@ def target_at(specimen: Specimen, name: str, value: Tensor) -> Target | None:
     usual = 1.0 if place.form is Form.SCORES else float(theirs.float().abs().mean())
     spec = {"step": place.node.name, "dims": dims, "size": float(f"{0.3 * (usual or 1):.1g}")}
     spec |= {"order": place.order} if place.order else {}
+    spec |= {"repeats": place.repeats} if place.repeats else {}
     spec |= {"summed": True} if place.form is Form.PER_HEAD_PARTS else {}
     spec |= {"centred": True} if specimen.mode == "compat" and dims[-1] > 1 else {}
     if place.folded_from is not None:

@@ -16,7 +16,7 @@ from harness.checking.meanings.place import Form, Place, arranged, up_to
 from harness.core.outcomes import TOLERANCE
 from harness.models.sites import is_linear_step
 from harness.models.specimen import Specimen
-from harness.models.tolerance import agree, relative_error
+from harness.models.tolerance import agree, constant_ratio, relative_error
 
 Compared = tuple[Tensor, Tensor, Tensor]
 Tensors = dict[str, Tensor]
@@ -50,9 +50,9 @@ def holds_each_heads_result(
     hooked: Tensors, hf_tensors: Tensors, eager_hf: Any, name: str, place: Any, z: str, slack: str | None
 ) -> Compared:
     """The hook holds what HF's output projection makes of each head alone, without its bias."""
-    projection, heads = eager_hf.get_submodule(place["step"].partition(":")[0]), hf_tensors[z].reshape(place["shape"])
+    projection, heads = eager_hf.get_submodule(z.partition(":")[0]), hf_tensors[z].reshape(place["shape"])
     alone = (heads[:, :, None] * torch.eye(heads.shape[2])[:, :, None]).flatten(3)
-    expected = projection(alone) - projection(alone * 0)
+    expected = (projection(alone) - projection(alone * 0)) * place.get("factor", 1)
     return up_to(hooked[name], slack), up_to(expected, slack), expected
 
 
@@ -100,11 +100,9 @@ def _unfolded(specimen: Specimen, place: Place) -> list[Place]:
     normalized = specimen.trace.named.get(f"{source.path}:normalized")
     if specimen.mode == "raw" or source.operation != "norm" or normalized is None:
         return []
-    return (
-        [replace(place, node=normalized, folded_from=place.node)]
-        if normalized.value.numel() == place.node.value.numel()
-        else []
-    )
+    factor = constant_ratio(place.node.value.flatten(), source.value.flatten())
+    scaled = None if factor is None or abs(factor - 1) < TOLERANCE else factor
+    return [replace(place, node=normalized, folded_from=place.node, factor=scaled)] if factor else []
 
 
 def best_reading(specimen: Specimen, hooked: Tensors, name: str, any_layout: bool = False) -> tuple[Reading, bool]:

@@ -46,7 +46,7 @@ class Failure(BaseModel):
     claim: str = ""
     detail: str = ""
     hint: str | None = None  # What the numbers turn out to be, such as "`hook_q` holds HF's keys".
-    holds: str | None = None  # The role of the HF tensor that a hook holds in place of its own.
+    holds: str | None = None  # The role of the HF tensor that the hook at fault holds.
     probe: str = ""  # The name of the function that compared or crashed.
     exception: str | None = None  # The type of what TL raised.
     declined: bool = False  # TL raised it on purpose, but it is not on the list of refusals.

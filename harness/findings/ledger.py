@@ -37,7 +37,7 @@ class Entry(Conditional):
     properties: list[str] = Field(min_length=1)
     symptoms: list[str] = Field(min_length=1)  # Globs, as are the places.
     where: list[str] = ["*"]
-    holds: list[str] = ["*"]  # Globs for what a hook holds in place of its own tensor.
+    holds: list[str] = ["*"]  # Globs for the role of the HF tensor that the hook holds.
     wrong_by: list[Clause] = []  # What the wrong numbers must be. All must hold.
     fingerprints: dict[str, float] = {}  # Trial -> the wrong answer on it.
     cause: str

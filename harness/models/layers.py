@@ -8,6 +8,7 @@ from functools import cached_property
 from torch import nn
 
 from harness.models.sites import Attention, Neurons, attention_at, is_projection, neurons_at
+from harness.models.tapping import is_norm
 from harness.models.trace import Node, Trace
 
 
@@ -114,6 +115,7 @@ def stacks(trace: Trace) -> dict[str, list[Layer]]:
     for path, module in trace.modules.items():
         if isinstance(module, nn.ModuleList) and len(module) and not path.startswith(tuple(f"{p}." for p in found)):
             ends = [[trace.tensors.get(f"{path}.{n}:{end}") for end in ("in", "out")] for n in range(len(module))]
-            if all(a is not None and b is not None and a.shape == b.shape and a.ndim > 1 for a, b in ends):
+            has_norm = any(map(is_norm, module.modules()))
+            if has_norm and all(a is not None and b is not None and a.shape == b.shape and a.ndim > 1 for a, b in ends):
                 found[path] = [Layer(trace, f"{path}.{n}") for n in range(len(module))]
     return dict(sorted(found.items(), key=lambda item: item[1][-1].exit.index))

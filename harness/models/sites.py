@@ -18,6 +18,10 @@ def is_projection(node: Node) -> bool:
     return node.operation == "projection"
 
 
+def _is_product(node: Node) -> bool:
+    return node.is_product
+
+
 def is_linear_step(node: Node) -> bool:
     """It only rearranges or rescales one tensor."""
     return node.operation in RESHAPES or (node.operation in _LINEAR | {"cat"} and len(node.live_parents) == 1)
@@ -35,11 +39,12 @@ class Attention:
     mixed: Node  # pattern @ values
     projection: Node | None  # The output projection.
     is_latent: bool  # Keys and values are expanded from a compressed vector.
+    is_clamped: bool  # A fused projection is clamped before it is split, so HF has no plain queries.
 
 
 def attention_at(softmax: Node, later: list[Node]) -> Attention | None:
     """`later` is what ran after it in its block. None for a router's softmax, or attention in chunks."""
-    scores = softmax.line(lambda node: node.is_product)[-1]
+    scores = softmax.line(_is_product)[-1]
     lines = (
         (node, node.live_parents[0].line(lambda n: n.is_product or n is softmax)) for node in later if _multiplies(node)
     )
@@ -50,9 +55,14 @@ def attention_at(softmax: Node, later: list[Node]) -> Attention | None:
     whole = [operand.line(is_projection) for operand in operands]
     # In a fused projection the three lines meet.
     own = [[node for node in line if sum(node in other for other in whole) == 1] or line[:1] for line in whole]
-    projection = next((n for n in later if is_projection(n) and mixed in n.parents[0].ancestors(is_projection)), None)
+    if whole[1][-1].value.numel() == own[1][-1].value.numel():  # The keys may serve as the values too.
+        own[1] = whole[1]
+    is_clamped = any(node.operation == "clamp" for node in whole[0] if node not in own[0])
+    projection = next((n for n in later if is_projection(n) and mixed in n.parents[0].ancestors(_is_product)), None)
     behind = whole[2][-1].line(lambda node: node.name == f"{softmax.path}:in" or not node.is_inside(softmax.path))
-    return Attention(softmax, own[0], own[1], own[2], pattern, mixed, projection, sum(map(is_projection, behind)) > 1)
+    return Attention(
+        softmax, own[0], own[1], own[2], pattern, mixed, projection, sum(map(is_projection, behind)) > 1, is_clamped
+    )
 
 
 def _multiplies(node: Node) -> bool:
@@ -70,7 +80,7 @@ class Neurons:
 def neurons_at(out: Node) -> Neurons | None:
     """The MLP that the projection `out` ends, if it ends one."""
     post = out.parents[0]
-    line = post.line(lambda node: node.is_product)
+    line = post.line(_is_product)
     if not is_projection(line[-1]):
         return None
     for node in line:
@@ -83,7 +93,7 @@ def neurons_at(out: Node) -> Neurons | None:
 
 def _branches(product: Node) -> list[Node] | None:
     """Where the two factors part. None if they come from one tensor, as in `x * sigmoid(x)`."""
-    first, second = (parent.line(lambda node: node.is_product) for parent in product.live_parents)
+    first, second = (parent.line(_is_product) for parent in product.live_parents)
     shared = [node for node in first if node in second]
     if shared and shared[0].value.numel() == product.value.numel():
         return None

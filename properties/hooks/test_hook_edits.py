@@ -1,5 +1,5 @@
 from harness.checking import edit_probes as probes
-from harness.checking.checks import Check
+from harness.checking.checks import Check, Hint
 from harness.checking.claims import claim
 from harness.checking.edit_screen import (
     Target,
@@ -85,7 +85,7 @@ def _check_edit(check: Check, target: Target, in_place: bool) -> Outcome:
     edit = {"places": {target.name: target.spec}, "in_place": in_place}
     if in_place and target.place.is_input and check.holds(probes.edit_has_hfs_effect, hf_in_place=True, **edit):
         return check.passed()
-    hint = f"The edit should act on HF's {target.place.role}."
+    hint = Hint(f"The edit should act on HF's {target.place.role}.", target.place.role)
     outcome = check(probes.edit_has_hfs_effect, where=target.name, hint=hint, hf_in_place=False, **edit)  # type: ignore[arg-type]
     if outcome and not in_place:
         return check(probes.edit_keeps_its_graph, where=target.name, name=target.name, place=target.spec)
@@ -108,6 +108,7 @@ def _check_together(specimen: Specimen, check: Check, sound: list[Target], unsou
 def _check_other_edit(specimen: Specimen, check: Check, target: Target) -> Outcome:
     name, place, in_place = target.name, target.place, specimen.case.edit == "in_place"
     if place.form is Form.BY_EXPERT or place.other is None:
+        in_place &= place.form is Form.BY_EXPERT  # Token ids that are edited in place are the caller's own.
         return check(probes.rewrite_has_hfs_effect, where=name, name=name, step=place.node.name, in_place=in_place)
     readers, heads = [{"step": place.other.name}], None
     if place.form is Form.PER_HEAD_COPY:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.checking.checks import Check
+from harness.checking.checks import Check, Hint
 from harness.checking.claims import claim
 from harness.checking.edit_screen import edit_gradients
 from harness.checking.excuses import hf_alone
@@ -87,6 +87,11 @@ def _ignored_by_hf(specimen: Specimen, name: str) -> str | None:
     return None if objection else "HF ignores the value"
 
 
+def _role(specimen: Specimen, name: str) -> Hint | None:
+    roles = (place.role for place in meanings(specimen).get(name, []))
+    return next((Hint(f"The edit should act on HF's {role}.", role) for role in roles), None)
+
+
 @claim()
 def test_hook_liveness(specimen: Specimen, check: Check) -> None:
     """An edit at a hook that TL offers, returned or made in place, reaches the output or TL warns,
@@ -102,5 +107,6 @@ def test_hook_liveness(specimen: Specimen, check: Check) -> None:
     for names in by_kind(doubtful).values():
         for name in names:
             excuse = partial(_ignored_by_hf, specimen, name)
-            if check(edit_reaches_output, name=name, in_place=in_place, where=name, unless=excuse).failure:
+            hint = partial(_role, specimen, name)
+            if check(edit_reaches_output, name=name, in_place=in_place, where=name, unless=excuse, hint=hint).failure:
                 break  # The other layers would give the same finding.

@@ -13,12 +13,22 @@ from harness.checking.meanings import meanings
 from harness.models.specimen import Specimen
 
 
+def returned_patterns(model: Any, x: Tensor, kw: dict[str, Any]) -> list[Tensor]:
+    result = model(x, **kw, output_attentions=True)
+    return [
+        pattern for name in result if name.endswith("attentions") for pattern in result[name] if pattern is not None
+    ]
+
+
+def attentions_are_as_many(bridge: Any, eager_hf: Any, x: Tensor, kw: dict[str, Any]) -> tuple[float, float]:
+    """With output_attentions=True, the wrapped model returns one pattern for each attention, as HF does."""
+    return float(len(returned_patterns(bridge.original_model, x, kw))), float(len(returned_patterns(eager_hf, x, kw)))
+
+
 def attentions_are_hfs(bridge: Any, eager_hf: Any, x: Tensor, kw: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """Asked for its attention patterns, the wrapped model gives HF's, one for each layer."""
-    ours, theirs = (model(x, **kw, output_attentions=True) for model in (bridge.original_model, eager_hf))
-    names = [name for name in theirs if name.endswith("attentions")]
-    patterns = ([p.flatten() for name in names for p in result[name] if p is not None] for result in (ours, theirs))
-    return tuple(torch.cat([torch.zeros(1), *found]) for found in patterns)  # type: ignore[return-value]
+    """With output_attentions=True, the wrapped model returns HF's patterns."""
+    ours, theirs = (returned_patterns(model, x, kw) for model in (bridge.original_model, eager_hf))
+    return torch.cat([pattern.flatten() for pattern in ours]), torch.cat([pattern.flatten() for pattern in theirs])
 
 
 @claim()
@@ -39,7 +49,7 @@ def test_hook_values(specimen: Specimen, check: Check) -> None:
             check(reading.probe, where=name, hint=hint, **reading.arguments)
         check.account_for(name)
     if specimen.mode == "raw" and specimen.case.loader == "boot":  # That loader asks HF to keep the patterns.
-        hf_has_patterns = hf_alone(
-            lambda: specimen.eager_hf(specimen.x, **specimen.kw, output_attentions=True), "HF returns no patterns"
-        )
-        check(attentions_are_hfs, where="output_attentions", unless=hf_has_patterns)
+        if hf_alone(lambda: returned_patterns(specimen.eager_hf, specimen.x, specimen.kw), "none")():
+            check.skip("HF itself returns no attention patterns")
+        if check(attentions_are_as_many, where="output_attentions"):
+            check(attentions_are_hfs, where="output_attentions")

@@ -84,7 +84,8 @@ def _outer_paths(specimen: Specimen) -> dict[str, str]:
     last = [layers[-1].exit for layers in _stacks(specimen).values()][-1:]
     behind = specimen.trace.named.get(f"{specimen.final_norm}:in")
     # The last norm is the stream's own unless a head transforms the stream first.
-    if behind and specimen.final_norm and behind.line(lambda node: node.is_product or node in last)[-1] in last:
+    source = behind and behind.line(lambda node: node.is_product or node.operation == "norm" or node in last)[-1]
+    if specimen.final_norm and source in last:
         paths["decoder_ln_final" if specimen.has_decoder else "ln_final"] = specimen.final_norm
     return paths
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from harness.checking.meanings.place import HEADS_FIRST, Form, Place
 from harness.models.layers import Layer
 from harness.models.sites import Attention, is_linear_step, is_projection
+from harness.models.tolerance import constant_ratio
 from harness.models.trace import Node
 
 _ROLES = {"q": "queries", "k": "keys", "v": "values"}
@@ -15,7 +16,8 @@ _ROLES = {"q": "queries", "k": "keys", "v": "values"}
 
 def attention_meanings(layer: Layer, site: Attention) -> dict[str, list[Place]]:
     """By hook, relative to the attention. Any one of a hook's places will do."""
-    batch, (length, width) = len(layer.entry.value), site.queries[0].value.shape[-2:]
+    length, width = site.queries[0].value.shape[-2:]
+    batch = len(site.mixed.value if site.mixed.value.ndim == 4 else layer.entry.value)
     sources, value_width = site.values[0].value.shape[-2:]
     scores = (batch, site.mixed.value.numel() // (batch * length * value_width), length, sources)
     shapes = {"q": (batch, length, -1, width), "k": (batch, sources, -1, width), "v": (batch, sources, -1, value_width)}
@@ -30,9 +32,9 @@ def attention_meanings(layer: Layer, site: Attention) -> dict[str, list[Place]]:
             meanings[f"hook_{part}"] = final[::-1]
             continue
         projected = Place(line[-1], role, shapes[part], _memory_order(line[-1]), slack)
-        meanings[f"hook_{part}"] = meanings[f"{part}.hook_out"] = [projected]
+        meanings[f"hook_{part}"] = meanings[f"{part}.hook_out"] = [] if site.is_clamped else [projected]
         if part != "v":
-            meanings[f"hook_rot_{part}"] = [replace(place, role=f"{role} after any rotation") for place in final]
+            meanings[f"hook_rot_{part}"] = [_rotated(place, projected) for place in final]
         for norm in (node for node in line if node.operation == "norm"):
             meanings[f"hook_{part}_normed"] = [Place(norm, f"normalised {role}")]
     if site.is_latent:
@@ -42,9 +44,16 @@ def attention_meanings(layer: Layer, site: Attention) -> dict[str, list[Place]]:
         meanings[f"hook_{name}"] = [Place(node, f"{name} table") for node in tables]
     if site.projection is not None:
         meanings |= _output_meanings(site.projection, (batch, length, scores[1], -1))
+        meanings["hook_result"] += _as_added(layer, site, meanings["hook_result"][0])
     else:  # Experts do the projecting.
         meanings["hook_z"] = list(_in_any_layout(site.mixed, (batch, length, -1, value_width), "weighted values"))
     return {hook: places for hook, places in meanings.items() if places}
+
+
+def _rotated(place: Place, projected: Place) -> Place:
+    """Falcon repeats its grouped keys before it rotates them. The hook has each once, as hook_k does."""
+    repeats = max(1, place.node.value.numel() // projected.node.value.numel())
+    return replace(place, role=f"{place.role} after any rotation", repeats=repeats if repeats > 1 else None)
 
 
 def _output_meanings(projection: Node, per_head: tuple[int, ...]) -> dict[str, list[Place]]:
@@ -52,6 +61,13 @@ def _output_meanings(projection: Node, per_head: tuple[int, ...]) -> dict[str, l
     out = Place(projection, "attention's output projection", (*per_head[:2], -1), slack="mean")
     parts = Place(projection, "head results", per_head, slack="mean bias", form=Form.PER_HEAD_PARTS, other=z.node)
     return {"hook_z": [z], "o.hook_in": [z], "o.hook_out": [out], "hook_result": [parts]}
+
+
+def _as_added(layer: Layer, site: Attention, results: Place) -> list[Place]:
+    """Where the block multiplies what attention adds, TL may give the heads' shares of that product."""
+    added = [write.added for write in layer.writes if site.softmax in write.made_from]
+    factors = [(node, constant_ratio(node.value.flatten(), results.node.value.flatten())) for node in added]
+    return [replace(results, node=node, factor=factor) for node, factor in factors if factor]
 
 
 def _latent_meanings(layer: Layer, site: Attention, batch: int) -> dict[str, list[Place]]:
@@ -86,7 +102,9 @@ def _as_multiplied(line: list[Node], shape: tuple[int, ...], role: str) -> Itera
     """The steps since the last one that mixed two tensors, as a rotation does; the earliest first."""
     mixing = (n for n, node in enumerate(line) if not is_linear_step(node) and node.operation != "norm")
     for node in line[: next(mixing, len(line)) + 1][::-1]:
-        if node.value.ndim == 4:
+        if node.operation == "transpose" and node.parents[0].operation == "new_empty":  # It was filled in since.
+            yield Place(node, role, shape, (0, 3, 1, 2))
+        elif node.value.ndim == 4 and node.operation != "new_empty":
             yield from _in_any_layout(node, shape, role)
 
 

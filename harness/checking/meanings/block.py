@@ -9,7 +9,7 @@ from harness.checking.meanings.attention import attention_meanings
 from harness.checking.meanings.component import module_meanings
 from harness.checking.meanings.place import Form, Place
 from harness.models.layers import Layer
-from harness.models.sites import Neurons, is_projection
+from harness.models.sites import Neurons, is_linear_step, is_projection
 from harness.models.trace import Node, Trace
 
 Meanings = dict[str, list[Place]]
@@ -76,7 +76,8 @@ def _norm_paths(layer: Layer, parts: dict[str, str]) -> dict[str, str]:
 def _neurons(layer: Layer, name: str, parts: dict[str, str]) -> Neurons | None:
     if name == "mlp" and layer.mlp_write:
         sites = [site for site in layer.neurons if site.out in layer.mlp_write.made_from]
-        return next((site for site in sites if not re.search("expert|shared", site.out.path)), None)
+        if dense := [site for site in sites if not re.search("expert|shared", site.out.path)]:
+            return dense[0]
     inside = [site for site in layer.neurons if site.out.path.rpartition(".")[0] == parts.get(name)]
     return inside[0] if inside and not re.search("attn|mixer|mamba|conv|time_mix", name) else None
 
@@ -133,11 +134,12 @@ def _entry_meanings(trace: Trace, layer: Layer, found: Meanings, parts: dict[str
 
 
 def _before_norm(layer: Layer, inputs: list[Place]) -> list[Place]:
-    """A norm that the stream itself goes on from belongs to no sublayer."""
+    """In a block that ends with a norm, the norms belong to the stream and not to a sublayer."""
     spine = {node for write in layer.writes for node in layer.stream_after(write)}
+    is_post_norm = layer.exit.line(lambda node: not is_linear_step(node))[-1].operation == "norm"
     places = []
     for place in inputs:
         start = place.node.line(lambda node: node.operation == "norm" or node is layer.entry or node in spine)[-1]
-        node = start.parents[0] if start.operation == "norm" and start not in spine else place.node
+        node = start.parents[0] if start.operation == "norm" and not (is_post_norm and start in spine) else place.node
         places.append(Place(node, place.role, layer.entry.value.shape[:], slack="mean"))
     return places

@@ -30,6 +30,8 @@ class Place:
     shape: tuple[int, ...] | None = None  # None where TL documents no shape.
     order: tuple[int, ...] | None = None  # How to permute HF's axes first.
     slack: str | None = None  # What weight processing may change. See `up_to`.
+    repeats: int | None = None  # HF has each head this many times.
+    factor: float | None = None  # A multiplier that HF applies on the way from a folded norm, or from the heads.
     form: Form = Form.PLAIN
     other: Node | None = None  # The second tensor that a form needs; for a fused projection's input, its one part.
     readers: tuple[Place, ...] = ()  # The projections that read a per-head copy.
@@ -49,18 +51,22 @@ class Place:
 
     def in_any_layout(self) -> list[Place]:
         """For where TL documents no shape, or has the wrong one: heads may come before or after positions."""
-        orders = [None, HEADS_FIRST] if self.node.value.ndim == 4 else [None]
-        return [replace(self, shape=None, order=order) for order in dict.fromkeys([self.order, *orders])]
+        first = self.order or tuple(range(self.node.value.ndim))
+        orders = [self.order, tuple(first[axis] for axis in HEADS_FIRST)] if len(first) == 4 else [self.order]
+        return [replace(self, shape=None, order=order) for order in orders]
 
     def literal(self) -> dict[str, Any]:
         """As a probe takes it."""
-        parts = {"step": self.node.name, "order": self.order, "shape": self.shape}
+        parts: dict[str, Any] = {"step": self.node.name, "order": self.order, "shape": self.shape}
+        parts |= {"repeats": self.repeats, "factor": self.factor}
         return {name: value for name, value in parts.items() if value is not None}
 
 
 def arranged(tensor: Tensor, place: dict[str, Any], like: Tensor) -> Tensor:
     """HF's tensor in the hook's layout. Where none is documented, the hook may have any shape."""
     tensor = tensor.permute(place["order"]) if "order" in place else tensor
+    tensor = tensor[:, :, :: place["repeats"]] if "repeats" in place else tensor
+    tensor = tensor * place["factor"] if "factor" in place else tensor
     if "shape" in place:
         return tensor.reshape(place["shape"])
     if (
