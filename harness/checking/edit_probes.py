@@ -62,12 +62,12 @@ def edited_in_hf(hf: Any, x: Tensor, kw: Kwargs, changes: list[tuple[Spec, Tenso
             if name == place["step"]:
                 values = as_hf_has_it(values, place, tensor).to(tensor)
                 values = values * gains[place["gain"]].reshape(tensor.shape) if "gain" in place else values
-                undo.append((tensor, tensor.clone()) if in_place else ())
+                undo.extend([(tensor, tensor.clone())] if in_place else [])
                 tensor = tensor.add_(values) if in_place else tensor + values
         return tensor
 
     result = run_tapped(hf, x, kw, tap, steps).clone()
-    for tensor, before in filter(None, reversed(undo)):
+    for tensor, before in reversed(undo):
         tensor.copy_(before)
     return result
 

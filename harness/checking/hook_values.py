@@ -77,14 +77,15 @@ class Reading:
 def _reading(specimen: Specimen, name: str, place: Place) -> Reading:
     slack = _slack(specimen, place) if specimen.mode == "compat" else None
     other = place.other and place.other.name
-    probe, more = {
+    probes: dict[Form, tuple[Callable[..., Any], dict[str, Any]]] = {
         Form.PLAIN: (holds_hfs_tensor, {"slack": slack}),
         Form.SCORES: (holds_hfs_scores, {}),
         Form.PER_HEAD_COPY: (holds_a_copy_for_each_head, {"projected": other, "slack": slack}),
         Form.PER_HEAD_PARTS: (holds_each_heads_result, {"z": other, "slack": slack}),
         Form.BY_EXPERT: (holds_each_experts_weight, {"chosen": other}),
-    }[place.form]
-    return Reading(place, probe, {"name": name, "place": place.literal(), **more})  # type: ignore[arg-type]
+    }
+    probe, more = probes[place.form]
+    return Reading(place, probe, {"name": name, "place": place.literal(), **more})
 
 
 def _slack(specimen: Specimen, place: Place) -> str | None:

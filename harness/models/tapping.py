@@ -85,7 +85,8 @@ def run_tapped(hf: Any, x: Tensor, kw: dict[str, Any], tap: Tap, only: list[str]
         scopes.pop()
         return result
 
-    modules, counting = {}, False
+    modules: dict[str, Any] = {}
+    counting = False
     for path, _, step in (name.partition(":") for name in only or [":every.operation"]):
         module = hf.get_submodule(path)
         modules |= dict(module.named_modules(prefix=path)) if "." in step else {path: module}

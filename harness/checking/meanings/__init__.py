@@ -34,7 +34,8 @@ def meanings(specimen: Specimen) -> Meanings:
             found.update({f"{prefix}.{hook}": usable} if usable else {})
 
     for name, path in (paths | _outer_paths(specimen)).items():
-        add(name, module_meanings(trace, _by_name(specimen, name, path)) | router_meanings(trace, path))
+        add(name, module_meanings(trace, _by_name(specimen, name, path)))
+        add(name, router_meanings(trace, path) if name.endswith(("gate", "router")) else {})
     for name, layer in _layers(specimen):
         inner = {part.removeprefix(f"{name}."): path for part, path in paths.items() if part.startswith(f"{name}.")}
         add(name, block_meanings(trace, layer, inner, is_text=not name.startswith("vision")))

@@ -32,10 +32,11 @@ def attention_meanings(layer: Layer, site: Attention) -> dict[str, list[Place]]:
             meanings[f"hook_{part}"] = final[::-1]
             continue
         projected = Place(line[-1], role, shapes[part], _memory_order(line[-1]), slack)
+        size = projected.node.value.numel()
         meanings[f"hook_{part}"] = meanings[f"{part}.hook_out"] = [] if site.is_clamped else [projected]
         if part != "v":
             meanings[f"hook_rot_{part}"] = [_rotated(place, projected) for place in final]
-        for norm in (node for node in line if node.operation == "norm"):
+        for norm in (node for node in line if node.operation == "norm" and node.value.numel() >= size):
             meanings[f"hook_{part}_normed"] = [Place(norm, f"normalised {role}")]
     if site.is_latent:
         meanings |= _latent_meanings(layer, site, batch)
@@ -119,7 +120,8 @@ def _in_any_layout(node: Node, shape: tuple[int, ...], role: str) -> Iterator[Pl
 
 def _memory_order(node: Node) -> tuple[int, ...] | None:
     """A view of a projection's output still lies in memory as (batch, position, head, width)."""
-    order = tuple(sorted(range(node.value.ndim), key=lambda axis: -node.value.stride(axis)))
+    strides = node.value.stride()
+    order = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
     return None if order == tuple(sorted(order)) else order
 
 

@@ -116,6 +116,7 @@ def _entry_meanings(trace: Trace, layer: Layer, found: Meanings, parts: dict[str
     """The hooks on what a sublayer reads, before its norm if it has one."""
     attention = module_meanings(trace, parts.get("attn", "")).get("hook_in", [])
     mlp = found.get("mlp.hook_in") or module_meanings(trace, parts.get("mlp", "")).get("hook_in", [])
+    mlp = mlp or found.get("ln2.hook_out", [])
     if not is_text:  # A vision tower's classes declare these as plain aliases.
         return {"hook_attn_in": attention, "hook_mlp_in": mlp}
     forks = {"hook_mlp_in": [replace(place, role="MLP's input, before its norm") for place in _before_norm(layer, mlp)]}

@@ -19,6 +19,7 @@ ALIASES = {
     "hook_gated": ["out.hook_in"],
     "hook_gate": ["gate.hook_out", "hook_second_input"],
     **{f"hook_{part}": [f"{part}.hook_out"] for part in "qkv"},
+    **{f"hook_{part}_normed": [f"{part}_norm.hook_out"] for part in "qk"},
     "hook_z": ["o.hook_in"],
     "hook_vision_embed": ["embeddings.hook_out"],
     **{f"hook_{part}": [f"{part}.hook_out"] for part in ("x_proj", "dt_proj", "inner_norm", "kv")},

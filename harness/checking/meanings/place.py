@@ -47,7 +47,7 @@ class Place:
         if self.shape is None or self.form not in (Form.PLAIN, Form.SCORES):
             return True
         known, size = abs(math.prod(self.shape)), self.node.value.numel()
-        return size % known == 0 if -1 in self.shape else size == known
+        return known > 0 and size % known == 0 if -1 in self.shape else size == known
 
     def in_any_layout(self) -> list[Place]:
         """For where TL documents no shape, or has the wrong one: heads may come before or after positions."""
