@@ -47,6 +47,7 @@ def target_at(specimen: Specimen, name: str, value: Tensor) -> Target | None:
     spec = {"step": place.node.name, "dims": dims, "size": float(f"{0.3 * (usual or 1):.1g}")}
     spec |= {"order": place.order} if place.order else {}
     spec |= {"repeats": place.repeats} if place.repeats else {}
+    spec |= {} if place.stream is None else {"stream": place.stream}
     spec |= {"summed": True} if place.form is Form.PER_HEAD_PARTS else {}
     spec |= {"centred": True} if specimen.mode == "compat" and dims[-1] > 1 else {}
     if place.folded_from is not None:

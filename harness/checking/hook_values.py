@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -124,13 +125,20 @@ def what_it_holds(specimen: Specimen, hooked: Tensors, name: str) -> Hint:
     """For a hook that does not hold what it should."""
     value, wanted = hooked[name].flatten().float(), meanings(specimen)[name][0]
     places = [place for found in meanings(specimen).values() for place in found]
+    # No layout changes the sum of squares, which rules out nearly every place at little cost.
+    squares = float(value.square().sum())
     alike = [p for p in places if p.form in (Form.PLAIN, Form.SCORES) and p.node.value.numel() == value.numel()]
-    for place in sorted(alike, key=lambda place: (place.shape is None, abs(place.node.index - wanted.node.index))):
+    alike = [place for place in alike if math.isclose(place.node.sum_of_squares, squares, rel_tol=1e-3)]
+    for place in sorted(
+        alike,
+        key=lambda place: (place.role != wanted.role, place.shape is None, abs(place.node.index - wanted.node.index)),
+    ):
         for layout in place.in_any_layout():
             theirs = layout.node.value.permute(layout.order or tuple(range(layout.node.value.ndim))).float()
             if agree(value, theirs.flatten()):
-                ending = " in another layout" if place.role == wanted.role else f", not the {wanted.role}"
-                return Hint(f"`{name}` holds HF's {place.role}{ending}.", place.role)
+                if place.role == wanted.role:
+                    return Hint(f"`{name}` holds HF's {place.role} in another layout.", "its own in another layout")
+                return Hint(f"`{name}` holds HF's {place.role}, not the {wanted.role}.", place.role)
             if theirs.ndim > 1 and agree(value, theirs.mT.flatten()):
                 return Hint(f"`{name}` holds HF's {place.role}, transposed.", f"{place.role}, transposed")
     return Hint(f"`{name}` should hold HF's {wanted.role}.")

@@ -49,6 +49,10 @@ class Node:
     def live_parents(self) -> list[Node]:
         return [parent for parent in self.parents if parent.is_live]
 
+    @cached_property
+    def sum_of_squares(self) -> float:
+        return float(self.value.float().square().sum())
+
     def is_inside(self, path: str) -> bool:
         return self.path == path or self.path.startswith(f"{path}.")
 

@@ -38,6 +38,10 @@ def attention_meanings(layer: Layer, site: Attention) -> dict[str, list[Place]]:
             meanings[f"hook_rot_{part}"] = [_rotated(place, projected) for place in final]
         for norm in (node for node in line if node.operation == "norm" and node.value.numel() >= size):
             meanings[f"hook_{part}_normed"] = [Place(norm, f"normalised {role}")]
+    if any(node.operation == "cat" and len(node.live_parents) == 2 for node in site.values):
+        # One softmax runs over the block's own keys and the encoder's. HF returns the two parts, its own first.
+        own = [node for node in layer.nodes if node.name == f"{site.softmax.path}:out+1"]
+        meanings["hook_pattern"] = [Place(node, "attention pattern", (*scores[:3], length)) for node in own]
     if site.is_latent:
         meanings |= _latent_meanings(layer, site, batch)
     for name in ("cos", "sin"):

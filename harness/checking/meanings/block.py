@@ -51,6 +51,10 @@ def _stream_meanings(layer: Layer) -> Meanings:
 
     found = dict.fromkeys(("hook_in", "hook_resid_pre"), places("stream before the block", layer.entry))
     found |= dict.fromkeys(("hook_out", "hook_resid_post"), places("stream after the block", layer.exit))
+    if layer.entry.value.ndim == 4:  # Several streams. TL may show the first, which is the one that the block works on.
+        for hook in ("hook_resid_pre", "hook_resid_post"):
+            found[hook] = [*found[hook], *(replace(p, stream=0, shape=p.node.value.shape[1:]) for p in found[hook])]
+        return found
     for number, (out, mid) in enumerate(
         (("hook_attn_out", "hook_resid_mid"), ("hook_cross_attn_out", "hook_resid_mid2"))
     ):

@@ -20,6 +20,8 @@ ALIASES = {
     "hook_gate": ["gate.hook_out", "hook_second_input"],
     **{f"hook_{part}": [f"{part}.hook_out"] for part in "qkv"},
     **{f"hook_{part}_normed": [f"{part}_norm.hook_out"] for part in "qk"},
+    "hook_attn_out": ["ln1_post.hook_out", "post_attention_layernorm.hook_out", "attn.hook_out"],
+    "hook_mlp_out": ["ln2_post.hook_out", "post_feedforward_layernorm.hook_out", "mlp.hook_out"],
     "hook_z": ["o.hook_in"],
     "hook_vision_embed": ["embeddings.hook_out"],
     **{f"hook_{part}": [f"{part}.hook_out"] for part in ("x_proj", "dt_proj", "inner_norm", "kv")},

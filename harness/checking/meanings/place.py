@@ -31,6 +31,7 @@ class Place:
     order: tuple[int, ...] | None = None  # How to permute HF's axes first.
     slack: str | None = None  # What weight processing may change. See `up_to`.
     repeats: int | None = None  # HF has each head this many times.
+    stream: int | None = None  # Which of several stacked streams.
     factor: float | None = None  # A multiplier that HF applies on the way from a folded norm, or from the heads.
     form: Form = Form.PLAIN
     other: Node | None = None  # The second tensor that a form needs; for a fused projection's input, its one part.
@@ -47,23 +48,29 @@ class Place:
         if self.shape is None or self.form not in (Form.PLAIN, Form.SCORES):
             return True
         known, size = abs(math.prod(self.shape)), self.node.value.numel()
+        size //= 1 if self.stream is None else len(self.node.value)
         return known > 0 and size % known == 0 if -1 in self.shape else size == known
 
     def in_any_layout(self) -> list[Place]:
         """For where TL documents no shape, or has the wrong one: heads may come before or after positions."""
         first = self.order or tuple(range(self.node.value.ndim))
-        orders = [self.order, tuple(first[axis] for axis in HEADS_FIRST)] if len(first) == 4 else [self.order]
+        orders = (
+            [self.order, tuple(first[axis] for axis in HEADS_FIRST)]
+            if len(first) == 4 and self.stream is None
+            else [self.order]
+        )
         return [replace(self, shape=None, order=order) for order in orders]
 
     def literal(self) -> dict[str, Any]:
         """As a probe takes it."""
         parts: dict[str, Any] = {"step": self.node.name, "order": self.order, "shape": self.shape}
-        parts |= {"repeats": self.repeats, "factor": self.factor}
+        parts |= {"repeats": self.repeats, "factor": self.factor, "stream": self.stream}
         return {name: value for name, value in parts.items() if value is not None}
 
 
 def arranged(tensor: Tensor, place: dict[str, Any], like: Tensor) -> Tensor:
     """HF's tensor in the hook's layout. Where none is documented, the hook may have any shape."""
+    tensor = tensor[place["stream"]] if "stream" in place else tensor
     tensor = tensor.permute(place["order"]) if "order" in place else tensor
     tensor = tensor[:, :, :: place["repeats"]] if "repeats" in place else tensor
     tensor = tensor * place["factor"] if "factor" in place else tensor
