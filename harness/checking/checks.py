@@ -68,7 +68,11 @@ class _Call:
 
 
 class Check:
-    def __init__(self, specimen: Specimen, name: str, refusals: Sequence[Refusal]) -> None:
+    def __init__(
+        self, specimen: Specimen, name: str, refusals: Sequence[Refusal], earlier: Sequence[Failure] = ()
+    ) -> None:
+        """`earlier` holds the same property's failures on the raw bridge."""
+        self._blamed = {(failure.probe, failure.signature()[2]) for failure in earlier}
         self._specimen, self._name, self._refusals = specimen, name, refusals
         self._outcomes: list[Outcome] = []
         self._hooks: dict[str, str | None] = {}
@@ -135,6 +139,10 @@ class Check:
             return False
         return error <= TOLERANCE and bool(self.record(Outcome(Kind.HELD, error=error)))
 
+    def has_blamed(self, probe: Probe, where: str) -> bool:
+        """Whether the probe has failed at that place in any layer or mode, so that a dear repeat would add nothing."""
+        return (probe.__name__, without_layers(where)) in self._blamed
+
     def passed(self, error: float = 0.0) -> Outcome:
         """Count a claim that held without a probe of its own, such as "it runs"."""
         return self.record(Outcome(Kind.HELD, error=error))
@@ -165,6 +173,8 @@ class Check:
 
     def record(self, outcome: Outcome) -> Outcome:
         self._outcomes.append(outcome)
+        if outcome.failure:
+            self._blamed.add((outcome.failure.probe, outcome.failure.signature()[2]))
         return outcome
 
     def _run(self, call: _Call) -> Any:

@@ -67,6 +67,12 @@ def backward_gradients(specimen: Specimen) -> Gradients:
     )
 
 
+@once(per_mode=False)
+def _meddlers(specimen: Specimen) -> dict[tuple[str, ...], set[str]]:
+    """Those found so far, for each set of open gates."""
+    return {}
+
+
 def _without_meddlers(specimen: Specimen, run: Callable[[list[str]], tuple[Tensor, Gradients]]) -> Gradients:
     """Hooks that crash the pass or change its output are left out, and so stay doubtful."""
     canonical = canonical_names(specimen)
@@ -80,7 +86,9 @@ def _without_meddlers(specimen: Specimen, run: Callable[[list[str]], tuple[Tenso
         found.update(gradients if (neutral := agree(result, specimen.logits)) else {})
         return neutral
 
-    guilty_families(list(dict.fromkeys(canonical[name] for name in specimen.hooked if name in canonical)), holds)
+    meddlers = _meddlers(specimen).setdefault(tuple(specimen.flags), set())
+    fired = dict.fromkeys(canonical[name] for name in specimen.hooked if name in canonical)
+    meddlers.update(*guilty_families([name for name in fired if name not in meddlers], holds))
     return {name: found[first] for name, first in canonical.items() if first in found}
 
 

@@ -96,13 +96,13 @@ class Evaluator:
                 done[stage] = Verdict((Outcome(Kind.FAILED, failure=_death(specimen, stage, self.fatal[stage])),))
             else:
                 self.announce(stage)
-                done[stage] = self._run(specimen, self.claims[name], answers)
+                done[stage] = self._run(specimen, self.claims[name], done.get((name, "raw"), Verdict()), answers)
                 if name == "builds":
                     specimen.notice_patches()
         return done
 
-    def _run(self, specimen: Specimen, claim: Claim, answers: dict[str, list[Tensor]] | None) -> Verdict:
-        check = Check(specimen, claim.name, self.refusals)
+    def _run(self, specimen: Specimen, claim: Claim, raw: Verdict, answers: dict[str, list[Tensor]] | None) -> Verdict:
+        check = Check(specimen, claim.name, self.refusals, raw.failures)
         check.hf_answers = answers
         try:
             with contextlib.suppress(Stop):

@@ -69,8 +69,8 @@ def _check_edits(specimen: Specimen, check: Check, targets: list[Target]) -> lis
     for target in targets:
         if (error := gradient_error(specimen, target, gradients.get(target.name), in_place)) <= TOLERANCE:
             outcome = check.passed(error)
-        elif without_layers(target.name) in unsound:
-            continue  # An earlier layer has the finding.
+        elif without_layers(target.name) in unsound or check.has_blamed(probes.edit_has_hfs_effect, target.name):
+            continue  # An earlier layer, or the raw bridge, has the outcome.
         else:
             outcome = _check_edit(check, target, in_place)
         _account(check, target, outcome)
@@ -122,12 +122,11 @@ def _check_other_edit(specimen: Specimen, check: Check, target: Target) -> Outco
 
 
 def _check_backward_hooks(specimen: Specimen, check: Check, targets: list[Target]) -> None:
-    gradients, blamed = backward_gradients(specimen), set()
+    gradients, probe = backward_gradients(specimen), probes.backward_hook_sees_hfs_gradient
     for target in (target for target in targets if target.place.node.is_trained):
-        kind = without_layers(target.name)
-        if kind not in blamed and gradient_error(specimen, target, gradients.get(target.name)) > TOLERANCE:
-            probe = probes.backward_hook_sees_hfs_gradient
-            blamed |= set() if check(probe, where=target.name, name=target.name, place=target.spec) else {kind}
+        is_doubtful = gradient_error(specimen, target, gradients.get(target.name)) > TOLERANCE
+        if is_doubtful and not check.has_blamed(probe, target.name):
+            check(probe, where=target.name, name=target.name, place=target.spec)
     predicts_next_token = specimen.head and not specimen.has_decoder and specimen.input_kind is InputKind.TOKENS
     first = next((target for target in targets if target.name == "blocks.0.hook_resid_post"), None)
     if first and predicts_next_token and specimen.case.length > 1 and specimen.mode == "raw":

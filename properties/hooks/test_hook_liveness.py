@@ -10,7 +10,7 @@ from harness.checking.checks import Check, Hint
 from harness.checking.claims import claim
 from harness.checking.edit_screen import edit_gradients
 from harness.checking.excuses import hf_alone
-from harness.checking.hooks import by_kind, caching_runs, offered_hooks
+from harness.checking.hooks import caching_runs, offered_hooks
 from harness.checking.meanings import meanings
 from harness.models.anatomy import hf_responds
 from harness.models.specimen import Specimen
@@ -104,9 +104,7 @@ def test_hook_liveness(specimen: Specimen, check: Check) -> None:
     doubtful = [name for name in offered if name in hooked and not (name in gradients and gradients[name].any())]
     doubtful += check.run(silently_unfired, names=[name for name in offered if name not in hooked])
     check.passed()
-    for names in by_kind(doubtful).values():
-        for name in names:
-            excuse = partial(_ignored_by_hf, specimen, name)
-            hint = partial(_role, specimen, name)
-            if check(edit_reaches_output, name=name, in_place=in_place, where=name, unless=excuse, hint=hint).failure:
-                break  # The other layers would give the same finding.
+    for name in doubtful:
+        if not check.has_blamed(edit_reaches_output, name):
+            excuse, hint = partial(_ignored_by_hf, specimen, name), partial(_role, specimen, name)
+            check(edit_reaches_output, name=name, in_place=in_place, where=name, unless=excuse, hint=hint)

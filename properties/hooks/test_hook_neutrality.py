@@ -39,5 +39,7 @@ def test_hook_neutrality(specimen: Specimen, check: Check) -> None:
     if specimen.flags and not check(gates_keep_output, where=" ".join(specimen.flags)):
         return
     for probe in (forward_hooks_change_nothing, backward_hooks_change_nothing):
-        for hooks in culprits(offered, partial(_holds, check, probe)):
+        blamed = {hook.rpartition(".")[2] for hook in offered if check.has_blamed(probe, hook)}
+        unblamed = [hook for hook in offered if hook.rpartition(".")[2] not in blamed]
+        for hooks in culprits(unblamed, partial(_holds, check, probe)):
             check(probe, hooks=hooks, where=hooks[0] if len(by_kind(hooks)) == 1 else "several hooks together")
