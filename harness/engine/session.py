@@ -134,4 +134,6 @@ class Session:
             require_small(origin, case)
         except TooLargeError as error:
             return Verdict.of(Kind.REJECTED, str(error))
-        return sandbox(case, [name], scrutinise=True)[name]
+        verdict = sandbox(case, [name])[name]
+        in_doubt = any(f.error is not None and not self.ledger.entry_for(case, f) for f in verdict.failures)
+        return sandbox(case, [name], scrutinise=True)[name] if in_doubt else verdict
