@@ -21,6 +21,7 @@ from harness.models.standalone import output
 from harness.models.tolerance import agree, agree_easily, relative_error
 
 _NUDGE = 1e-3
+_ROUNDINGS: list[dict[str, Any]] = [{"nudge": 1e-7}, {"dtype": "float64"}]
 _NO_ROUNDING = 0.1  # No relative error of this size is put down to rounding.
 _ROUNDING_FACTOR = 10
 """TL may round this many times as badly as HF does, since it orders its operations differently."""
@@ -75,6 +76,7 @@ def _hf_contradicts_itself(specimen: Specimen) -> tuple[str, bool] | None:
 class _Scrutiny:
     def __init__(self, evaluator: Evaluator, case: Case, name: str) -> None:
         self._evaluator, self._case, self._name = evaluator, case, name
+        self._reruns: dict[str, Evaluation] = {}
 
     def of(self, verdict: Verdict) -> Verdict:
         outcomes = []
@@ -87,11 +89,13 @@ class _Scrutiny:
         if failure.error is None:
             return None
         single, saw_tie = self._watched
-        if saw_tie and self._is_gone(failure, self._nudged):
+        if saw_tie and self._is_gone(failure, self._rerun(nudge=_NUDGE)):
             return "a top-k choice or a ReLU in HF is too close to call, and the failure goes when the weights move"
-        fades = failure.error < _NO_ROUNDING and self._is_gone(failure, self._double)
-        if fades and failure.error <= _ROUNDING_FACTOR * _hf_rounding(single, self._double, failure.probe):
-            return "HF's own float32 result is about as far from its float64 result"
+        if TOLERANCE < failure.error < _NO_ROUNDING and any(
+            failure.error <= _ROUNDING_FACTOR * _hf_rounding(single, self._rerun(**change), failure.probe)
+            for change in _ROUNDINGS
+        ):
+            return "HF's own result moves about as far in float64, or when the last bit of its weights changes"
         return None
 
     def _is_gone(self, failure: Failure, rerun: Evaluation) -> bool:
@@ -110,21 +114,21 @@ class _Scrutiny:
         with _TieWatcher() as watcher:
             return self._evaluator(self._case, [self._name], keep_answers=True), watcher.saw_tie
 
-    @cached_property
-    def _nudged(self) -> Evaluation:
-        return self._evaluator(self._case.model_copy(update={"nudge": _NUDGE}), [self._name])
-
-    @cached_property
-    def _double(self) -> Evaluation:
-        return self._evaluator(self._case.model_copy(update={"dtype": "float64"}), [self._name], keep_answers=True)
+    def _rerun(self, **change: Any) -> Evaluation:
+        if (key := repr(change)) not in self._reruns:
+            self._reruns[key] = self._evaluator(self._case.model_copy(update=change), [self._name], keep_answers=True)
+        return self._reruns[key]
 
 
-def _hf_rounding(single: Evaluation, double: Evaluation, probe: str) -> float:
-    """How far HF in float32 is from HF in float64: in its output, or in what the probe asked of it."""
-    assert single.specimen is not None and double.specimen is not None
-    pairs = [(single.specimen.hf_logits, double.specimen.hf_logits)]
-    pairs += zip(single.hf_answers.get(probe, []), double.hf_answers.get(probe, []), strict=False)
-    errors = (relative_error(rough.double(), precise.double()) for rough, precise in pairs)
+def _hf_rounding(first: Evaluation, second: Evaluation, probe: str) -> float:
+    """How far HF is from itself: in its output, in what the probe asked of it, and in its gradients if they count."""
+    if first.specimen is None or second.specimen is None:
+        return 0.0
+    pairs = [(first.specimen.hf_logits, second.specimen.hf_logits)]
+    pairs += zip(first.hf_answers.get(probe, []), second.hf_answers.get(probe, []), strict=False)
+    if first.specimen.is_traced and second.specimen.is_traced:
+        pairs += zip(first.specimen.trace.stream_gradients(), second.specimen.trace.stream_gradients(), strict=False)
+    errors = (relative_error(one.double(), other.double()) for one, other in pairs)
     return max((error for error in errors if error < _NO_ROUNDING), default=0.0)
 
 

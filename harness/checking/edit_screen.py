@@ -15,12 +15,15 @@ from harness.checking.edit_probes import Spec, compared_gradients, seen_by_backw
 from harness.checking.hook_values import best_reading
 from harness.checking.hooks import canonical_names, guilty_families
 from harness.checking.meanings.place import Form, Place, arranged
+from harness.core.outcomes import TOLERANCE
 from harness.models.specimen import Specimen, once
-from harness.models.standalone import weighted_sum
+from harness.models.standalone import wave, weighted_sum
 from harness.models.tolerance import agree, relative_error
 from harness.models.trace import Node
 
 Gradients = dict[str, Tensor]
+
+_NEAR_MISS = 1e-2
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,8 @@ def _gradients_at_zeros(specimen: Specimen, names: list[str]) -> tuple[Tensor, G
             return value + zero
         if value.untyped_storage().data_ptr() not in stored:
             with contextlib.suppress(RuntimeError):  # Autograd forbids it on some views; those stay doubtful.
-                value.add_(zero)
+                # TL may look for a changed value to notice an edit in place, so the last two bits change too.
+                value.add_(zero + value.detach().where(value.abs() < 1e4, 0) * wave(value.shape).sign() * 2**-22)
         return None
 
     edits = [(name, lambda value, hook, name=name: add_zeros(name, value)) for name in names]
@@ -118,7 +122,19 @@ def _gradients_at_zeros(specimen: Specimen, names: list[str]) -> tuple[Tensor, G
     return result.detach(), dict(zip(zeros, found, strict=True))
 
 
-def gradient_error(specimen: Specimen, target: Target, ours: Tensor | None, in_place: bool = False) -> float:
+def screened(
+    specimen: Specimen, targets: list[Target], gradients: Gradients, in_place: bool = False
+) -> list[tuple[Target, float]]:
+    """Each target with the error of its gradient.
+
+    Where HF is ill-conditioned, most hooks miss by a little at once. The worst of those stands for them all.
+    """
+    errors = [(target, _gradient_error(specimen, target, gradients.get(target.name), in_place)) for target in targets]
+    worst = max((error for _, error in errors if error < _NEAR_MISS), default=0.0)
+    return [(target, error) for target, error in errors if not TOLERANCE < error < worst]
+
+
+def _gradient_error(specimen: Specimen, target: Target, ours: Tensor | None, in_place: bool = False) -> float:
     """Against HF's gradient at the target. An edit in place to a module's input may reach later readers too."""
     if ours is None or ours.shape[1:] != tuple(target.spec["dims"][1:]):
         return float("inf")

@@ -18,6 +18,7 @@ from harness.space.knobs import HOOK_KNOBS, Space
 from harness.space.scope import Row
 
 _DETOURS = 4
+_NEAR_MISS = 1e-2
 _SETTING_ODDS = 3  # A setting is more often part of a trigger than a config field is.
 
 
@@ -90,6 +91,8 @@ class Search:
             if explains and known.trigger.items() <= row.items():
                 return known.trigger
         shrunk = (yield from self._recognise(row, case, failure)) if standing is Standing.KNOWN else None
+        if shrunk is None and (failure.error or 1.0) < _NEAR_MISS and not (yield from self._confirm([(row, failure)])):
+            return None  # Rounding has no trigger, so shrinking it would be wasted.
         if shrunk is None:
             guesses = [{name: row[name] for name in k.trigger} for k in alike if k.trigger.keys() <= row.keys()]
             guesses += [known.trigger for known in self.found if known.trigger.items() <= row.items()]

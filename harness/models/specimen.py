@@ -172,6 +172,10 @@ class Specimen:
         return Trace(self.eager_hf, self.x, self.kw)
 
     @property
+    def is_traced(self) -> bool:
+        return "trace" in vars(self)
+
+    @property
     def hf_tensors(self) -> dict[str, Tensor]:
         return self.trace.tensors
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -141,6 +142,11 @@ class Trace:
             if gradient is not None and gradient.shape == self.tensors[node.name].shape:
                 total[node.name] = total.get(node.name, 0) + gradient
         return total
+
+    def stream_gradients(self) -> list[Tensor]:
+        """At the input of each block, if a check has asked for gradients."""
+        found = vars(self).get("_gradients", {})
+        return [gradient for name, gradient in found.items() if re.search(r"\.\d+:in$", name)]
 
     def gradient(self, name: str) -> Tensor:
         """Of the `weighted_sum` of the output, summed over every time that the step ran."""

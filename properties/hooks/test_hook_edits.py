@@ -5,7 +5,7 @@ from harness.checking.edit_screen import (
     Target,
     backward_gradients,
     edit_gradients,
-    gradient_error,
+    screened,
     target_at,
 )
 from harness.checking.hooks import canonical_names, hooked_tensors, is_shut
@@ -64,10 +64,10 @@ def _account(check: Check, target: Target, outcome: Outcome) -> None:
 
 def _check_edits(specimen: Specimen, check: Check, targets: list[Target]) -> list[Target]:
     """Returns those at which the edit is HF's."""
-    in_place, gradients = specimen.case.edit == "in_place", edit_gradients(specimen)
+    in_place = specimen.case.edit == "in_place"
     sound, unsound = [], set()
-    for target in targets:
-        if (error := gradient_error(specimen, target, gradients.get(target.name), in_place)) <= TOLERANCE:
+    for target, error in screened(specimen, targets, edit_gradients(specimen), in_place):
+        if error <= TOLERANCE:
             outcome = check.passed(error)
         elif without_layers(target.name) in unsound or check.has_blamed(probes.edit_has_hfs_effect, target.name):
             continue  # An earlier layer, or the raw bridge, has the outcome.
@@ -122,10 +122,10 @@ def _check_other_edit(specimen: Specimen, check: Check, target: Target) -> Outco
 
 
 def _check_backward_hooks(specimen: Specimen, check: Check, targets: list[Target]) -> None:
-    gradients, probe = backward_gradients(specimen), probes.backward_hook_sees_hfs_gradient
-    for target in (target for target in targets if target.place.node.is_trained):
-        is_doubtful = gradient_error(specimen, target, gradients.get(target.name)) > TOLERANCE
-        if is_doubtful and not check.has_blamed(probe, target.name):
+    probe = probes.backward_hook_sees_hfs_gradient
+    reached = [target for target in targets if target.place.node.is_trained]
+    for target, error in screened(specimen, reached, backward_gradients(specimen)):
+        if error > TOLERANCE and not check.has_blamed(probe, target.name):
             check(probe, where=target.name, name=target.name, place=target.spec)
     predicts_next_token = specimen.head and not specimen.has_decoder and specimen.input_kind is InputKind.TOKENS
     first = next((target for target in targets if target.name == "blocks.0.hook_resid_post"), None)
