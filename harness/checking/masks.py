@@ -1,0 +1,80 @@
+"""The kinds of attention mask that a call can be given, and what HF answers under each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.checking.checks import Check
+from harness.models.specimen import Specimen
+from harness.models.standalone import comparable, output
+from harness.models.tolerance import agree_easily, hf_alone
+
+SHORTEST = 4  # A gap needs a token on each side, and a loss needs two neighbours.
+
+
+def real_tokens(ids: Tensor, kind: str) -> Tensor:
+    """Which tokens a mask of this kind keeps. It pads the even rows, or all if they share one."""
+    real = torch.ones_like(ids, dtype=torch.bool)
+    hidden = {"none": slice(0), "left": slice(2), "gap": slice(1, 2), "float": slice(1), "shared": slice(1)}
+    real[:: 1 if kind == "shared" else 2, hidden.get(kind, slice(-2, None))] = False
+    return real
+
+
+def mask_argument(ids: Tensor, kind: str) -> dict[str, Tensor]:
+    real = real_tokens(ids, kind)
+    if kind.endswith("4d"):
+        seen = real[:, None, None] & torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool).tril()
+        forms = {"keeping_4d": seen, "blocking_4d": ~seen, "additive_4d": ~seen * torch.finfo(torch.float32).min}
+    else:
+        forms = {"float": real.float(), "shared": real[:1].long(), "right": real}
+    return {} if kind == "none" else {"attention_mask": forms.get(kind, real.long())}
+
+
+def hf_arguments(hf: Any, ids: Tensor, kind: str) -> dict[str, Tensor]:
+    """The mask in its plainest form, with positions that skip what it hides unless the model derives its own."""
+    import inspect
+
+    if kind == "none" or kind.endswith("4d"):
+        return mask_argument(ids, "none" if kind == "none" else "additive_4d")
+    mask = real_tokens(ids, kind).long()
+    derives_positions = any(hasattr(part, "get_rope_index") for part in (hf, *hf.children()))
+    if kind == "right" or derives_positions or "position_ids" not in inspect.signature(hf.forward).parameters:
+        return {"attention_mask": mask}
+    return {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+
+
+def masked_pass_is_hfs(bridge: Any, hf: Any, text: Tensor, mask: str) -> tuple[Tensor, Tensor]:
+    """Under each form of mask, the tokens that it keeps get HF's output."""
+    real = real_tokens(text, mask)
+    ours, theirs = bridge(text, **mask_argument(text, mask)), output(hf, text, hf_arguments(hf, text, mask))
+    return comparable(bridge, ours[real]), comparable(bridge, theirs[real])
+
+
+def _hf_reads(models: Sequence[Any], ids: Tensor, kind: str) -> bool:
+    """Whether each model runs with this mask, and all give one answer."""
+    real = real_tokens(ids, kind)
+    given = mask_argument(ids, kind) if kind.endswith("4d") else hf_arguments(models[0], ids, kind)
+    plain = output(models[0], ids, hf_arguments(models[0], ids, kind))
+    return all(agree_easily(output(hf, ids, given)[real], plain[real]) for hf in models)
+
+
+def _boolean_kind(specimen: Specimen) -> str:
+    """In most models True keeps a key. In a few, such as MPT, it blocks one."""
+    blocks = hf_alone(partial(_hf_reads, [specimen.hf], specimen.text, "blocking_4d"), "no")() is None
+    return "blocking_4d" if blocks else "keeping_4d"
+
+
+def sound_masks(specimen: Specimen, check: Check, kinds: Sequence[str]) -> list[str]:
+    """Check the full pass under each kind of mask, and return "none" and the kinds under which it is HF's."""
+    sound = ["none"]
+    for kind in kinds:
+        kind = _boolean_kind(specimen) if kind == "boolean_4d" else kind
+        excuse = hf_alone(lambda kind=kind: _hf_reads(specimen.kernels, specimen.text, kind), "HF cannot read the mask")  # type: ignore[misc]
+        if check(masked_pass_is_hfs, mask=kind, where=f"mask={kind}", unless=excuse):
+            sound.append(kind)
+    return sound

@@ -1,0 +1,225 @@
+import functools
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from harness.checking.call_options import Row, check_options
+from harness.checking.checks import Check, Excuse
+from harness.checking.claims import claim
+from harness.checking.masks import SHORTEST, hf_arguments, real_tokens
+from harness.checking.streams import hf_stack, hf_stream
+from harness.models.specimen import Specimen
+from harness.models.standalone import output
+from harness.models.tolerance import agree_easily, hf_alone
+
+_MASKS = ("none", "left", "right", "gap")
+_SAMPLING = ("greedy", "temperature", "top_k", "top_p", "top_k_and_p", "penalties")
+_SETTINGS = (
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "min_length",
+    "no_repeat_ngram_size",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+)
+
+
+def prompts(text: Tensor, mask: str) -> tuple[Tensor, Tensor]:
+    real = real_tokens(text, mask)
+    return text * real, real.long()
+
+
+def left_padded(ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The same prompts in the only layout from which HF's decoders generate."""
+    order = mask.argsort(dim=1, stable=True)
+    return ids.gather(1, order), mask.gather(1, order)
+
+
+def hf_generates(hf: Any, x: Tensor, mask: Tensor | None, **options: Any) -> Any:
+    if mask is not None and not hf.config.is_encoder_decoder:
+        x, mask = left_padded(x, mask)
+    defaults = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None, "pad_token_id": 0, "use_cache": True}
+    defaults |= {"output_logits": True, "return_dict_in_generate": True, "attention_mask": mask}
+    torch.manual_seed(0)
+    return transformers.GenerationMixin.generate(hf, x, **defaults | options)  # Whisper's own would add a prompt.
+
+
+def steps_have_hfs_logits(
+    bridge: Any, hf: Any, text: Tensor, prompt: str, mask: str, cached: bool
+) -> tuple[Tensor, Tensor]:
+    """Each step of generate() has the logits that HF's has, wherever the prompt's padding is."""
+    ids, real = prompts(text, mask)
+    given: dict[str, Any] = {} if mask == "none" else {"attention_mask": real}
+    if prompt == "positions":
+        given["position_ids"] = (real.cumsum(1) - 1).clamp(min=0)
+    options = {"do_sample": False, "stop_at_eos": False, "verbose": False, "output_logits": True}
+    x = hf.get_input_embeddings()(ids) if prompt == "embeddings" else ids
+    ours = bridge.generate(x, max_new_tokens=3, use_past_kv_cache=cached, **options, **given)
+    return torch.stack(ours.logits), torch.stack(hf_generates(hf, ids, real).logits)
+
+
+def media_steps_have_hfs_logits(
+    bridge: Any, hf: Any, x: Tensor, kw: dict[str, Any], cached: bool
+) -> tuple[Tensor, Tensor]:
+    """From pixels or audio, each step of generate() has the logits that HF's has."""
+    given = {name: value for name, value in kw.items() if x.is_floating_point() or name != "decoder_input_ids"}
+    options = {"do_sample": False, "stop_at_eos": False, "verbose": False, "output_logits": True}
+    ours = bridge.generate(x, max_new_tokens=3, use_past_kv_cache=cached, **options, **given)
+    theirs = hf_generates(hf, x, None if x.is_floating_point() else torch.ones_like(x), **given)
+    return torch.stack(ours.logits), torch.stack(theirs.logits)
+
+
+def sampling_options(sampling: str, call: str, padded: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """As TL takes them, and as HF does."""
+    ours: dict[str, Any] = {"do_sample": sampling != "greedy"} | {
+        "temperature": {"temperature": 0.3},
+        "top_k": {"top_k": 3},
+        "top_p": {"top_p": 0.3, "temperature": 0.7},
+        "top_k_and_p": {"top_k": 9, "top_p": 0.2},
+        "penalties": {"repetition_penalty": 0.2, "temperature": 0.5},
+    }.get(sampling, {})
+    if call == "hf_generate":
+        return ours, dict(ours)
+    theirs = ({"top_k": 0} if ours["do_sample"] else {}) | ours
+    if sampling == "penalties":  # TL subtracts its frequency penalty after the temperature, and HF has none.
+        ours["freq_penalty"] = 3.0
+        theirs["logits_processor"] = [
+            lambda ids, scores: scores.scatter_add(1, ids, -1.5 * ((ids.cumsum(1) > 0) | (not padded)).to(scores))
+        ]
+    return ours, theirs
+
+
+def tokens_are_hfs(
+    bridge: Any, hf: Any, text: Tensor, call: str, sampling: str, stop: str, mask: str, cached: bool
+) -> tuple[Tensor, Tensor]:
+    """From one seed, generate(), generate_stream() and hf_generate() give the tokens of HF's generate()."""
+    ids, real = prompts(text[:1] if stop == "one_row" else text.repeat(4, 1), mask)
+    if call == "hf_generate" and not hf.config.is_encoder_decoder:
+        ids, real = left_padded(ids, real)
+    ours, theirs = sampling_options(sampling, call, padded=not hf.config.is_encoder_decoder)
+    ours |= {"max_new_tokens": 3, "stop_at_eos": stop != "never", "use_past_kv_cache": cached}
+    ours |= {} if mask == "none" else {"attention_mask": real}
+    expected = hf_generates(hf, ids, real, **theirs).sequences
+    start, last = expected.shape[1] - 3, int(expected[0, -2])
+    if stop != "never":  # A token that the first row does reach.
+        ending: dict[str, Any] = {"eos_token_id": last if stop == "one_row" else [2, last]}
+        if stop == "criterion":
+            ending = {"eos_token_id": 2, "stopping_criteria": [transformers.EosTokenCriteria(last)]}
+        ours |= ending | ({"pad_token_id": 2} if call == "hf_generate" else {})
+        expected = hf_generates(hf, ids, real, pad_token_id=2, **theirs, **ending).sequences
+    if not hf.config.is_encoder_decoder:
+        expected[:, :start] = ids
+    torch.manual_seed(0)
+    if call == "generate_stream":
+        return torch.cat(list(bridge.generate_stream(ids, max_tokens_per_yield=2, verbose=False, **ours)), 1), expected
+    return getattr(bridge, call)(ids, **ours, **{"verbose": False} if call == "generate" else {}), expected
+
+
+def decoder_follows_generation_config(
+    bridge: Any, hf: Any, text: Tensor, setting: str, call: str
+) -> tuple[Tensor, Tensor]:
+    """An encoder-decoder obeys its checkpoint's generation config as HF does."""
+    first = int(hf_generates(hf, text, torch.ones_like(text)).sequences[0, 1])
+    values = {"min_length": 3, "no_repeat_ngram_size": 1, "forced_eos_token_id": 9, "forced_bos_token_id": 9}
+    saved = [(model, model.generation_config) for model in (hf, bridge.original_model)]
+    stop = {"eos_token_id": first} if setting == "min_length" else {}
+    try:
+        for model, config in saved:
+            model.generation_config = type(config).from_dict(config.to_dict() | {setting: values.get(setting, [first])})
+        options = {"max_new_tokens": 3, "do_sample": False, "stop_at_eos": bool(stop), "verbose": False} | stop
+        ours = getattr(bridge, call)(text[:1], **options)
+        ours = ours if call == "generate" else torch.cat(list(ours), 1)
+        steps = 3 + (setting == "forced_bos_token_id")  # TL counts a forced first token as part of the prompt.
+        theirs = hf_generates(hf, text[:1], torch.ones_like(text[:1]), max_new_tokens=steps, **stop).sequences
+    finally:
+        for model, config in saved:
+            model.generation_config = config
+    return ours, theirs
+
+
+def returned_cache_is_hfs(bridge: Any, hf: Any, stack: str, text: Tensor, mask: str) -> tuple[Tensor, Tensor]:
+    """generate(return_cache=True) returns HF's stream over the unpadded prompt and what was generated."""
+    ids, real = prompts(text[:1], mask)
+    layer = len(hf.get_submodule(stack)) - 1
+    options = {"do_sample": False, "stop_at_eos": False, "verbose": False, "attention_mask": real}
+    name = f"blocks.{layer}.hook_in"
+    tokens, cache = bridge.generate(ids, max_new_tokens=2, return_cache=True, names_filter=name, **options)
+    kept = torch.nn.functional.pad(real[0], (0, 2), value=1).bool()
+    return cache[name][:, kept], hf_stream(hf, stack, layer, tokens[:, kept], {})
+
+
+def returned_past_continues(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor, Tensor]:
+    """The past that return_type="logits_and_cache" returns continues to HF's logits."""
+    _, past = bridge(text[:, :-1], return_type="logits_and_cache", use_cache=True)
+    return bridge(text[:, -1:], past_key_values=past), output(hf, text, {})[:, -1:]
+
+
+def _hf_is_consistent(specimen: Specimen, kind: str) -> bool:
+    """Whether HF's generate() gives its full pass, under each kernel and however the prompt is padded."""
+    ids, real = prompts(specimen.text, kind)
+    results = [hf_generates(hf, ids, real) for hf in specimen.kernels]
+    hf, steps = specimen.hf, torch.stack(results[0].logits, 1)
+    answers = [torch.stack(result.logits, 1) for result in results]
+    if specimen.has_decoder:
+        given = {"attention_mask": real, "decoder_input_ids": results[0].sequences[:, :-1]}
+        return all(agree_easily(answer, steps) for answer in [*answers, output(hf, ids, given)])
+    tokens = torch.cat([ids, results[0].sequences[:, -3:-1]], 1)
+    mask = torch.nn.functional.pad(real, (0, 2), value=1)
+    given = {"attention_mask": mask}
+    if "position_ids" in hf_arguments(hf, ids, "gap"):
+        given["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+    full = output(hf, tokens, given)
+    answers.append(torch.stack([row[kept.bool()][-3:] for row, kept in zip(full, mask, strict=True)]))
+    unpadded = output(hf, tokens[:1, mask[0].bool()], {})[:, -3:]
+    return all(agree_easily(answer, steps) for answer in answers) and agree_easily(unpadded, steps[:1])
+
+
+def _hf_media_is_consistent(specimen: Specimen) -> bool:
+    x, kw = specimen.x, specimen.kw
+    given = {name: value for name, value in kw.items() if x.is_floating_point() or name != "decoder_input_ids"}
+    mask = None if x.is_floating_point() else torch.ones_like(x)
+    runs = [hf_generates(hf, x, mask, use_cache=cached, **given) for hf in specimen.kernels for cached in (True, False)]
+    return all(agree_easily(torch.stack(run.logits), torch.stack(runs[0].logits)) for run in runs)
+
+
+def _check_text(specimen: Specimen, check: Check) -> None:
+    consistent = functools.cache(functools.partial(_hf_is_consistent, specimen))
+
+    def excuse(row: Row) -> Excuse:
+        return hf_alone(lambda: consistent(row.get("mask", "none")), "HF's own decoding differs from its unpadded pass")
+
+    forms = ("tokens",) if specimen.has_decoder else ("tokens", "embeddings", "positions")
+    steps = {"cached": (True, False), "prompt": forms, "mask": _MASKS}
+    check_options(specimen, check, steps_have_hfs_logits, steps, unless=excuse)
+    tokens = {
+        "call": ("generate", "generate_stream", "hf_generate"),
+        "cached": (True, False),
+        "mask": _MASKS[:2],
+        "stop": ("never", "eos", "one_row", "criterion"),
+        "sampling": _SAMPLING,
+    }
+    check_options(specimen, check, tokens_are_hfs, tokens, unless=excuse)
+    if specimen.has_decoder:
+        settings = {"setting": _SETTINGS, "call": ("generate", "generate_stream")}
+        check_options(specimen, check, decoder_follows_generation_config, settings, unless=excuse)
+    elif stack := hf_stack(specimen):
+        check_options(specimen, check, returned_cache_is_hfs, {"mask": _MASKS[:2]}, unless=excuse, stack=stack)
+        if getattr(specimen.adapter, "supports_kv_cache", True):
+            check(returned_past_continues, unless=excuse({}))
+
+
+@claim(modes=["raw"], needs=["hf_parity"])
+def test_generation(specimen: Specimen, check: Check) -> None:
+    """Greedy and sampled generation, streaming and hf_generate agree with HF under each option and padding side.
+    So does a returned cache."""
+    if not (specimen.head and specimen.adapter.supports_generation and hasattr(specimen.hf, "generate")):
+        check.skip("the model does not generate")
+    if specimen.case.length < SHORTEST:
+        check.skip("the input is too short for a mask with a gap")
+    if specimen.case.media:
+        excuse = hf_alone(lambda: _hf_media_is_consistent(specimen), "HF's own decoding changes with its cache")
+        check_options(specimen, check, media_steps_have_hfs_logits, {"cached": (True, False)}, unless=lambda _: excuse)
+    if not specimen.x.is_floating_point():
+        _check_text(specimen, check)

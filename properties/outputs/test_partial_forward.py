@@ -1,0 +1,117 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.checking.call_options import check_options
+from harness.checking.checks import Check
+from harness.checking.claims import claim
+from harness.checking.masks import SHORTEST, hf_arguments, mask_argument, real_tokens, sound_masks
+from harness.checking.streams import hf_stack, hf_stream
+from harness.models.specimen import Specimen
+from harness.models.standalone import comparable, output
+from harness.models.tolerance import hf_alone
+
+_CALLS = ("forward", "run_with_hooks", "run_with_cache")
+
+
+def called(bridge: Any, call: str, x: Tensor, **options: Any) -> Tensor:
+    if call == "run_with_cache":
+        return bridge.run_with_cache(x, names_filter="blocks.0.hook_out", **options)[0]
+    return getattr(bridge, call)(x, **options)
+
+
+def layer_number(layer: str, depth: int) -> int:
+    return {"first": 0, "second": min(1, depth - 1), "last": -1, "end": depth}[layer]
+
+
+def stops_at_hfs_stream(
+    bridge: Any, hf: Any, stack: str, x: Tensor, kw: dict[str, Any], stop: str, mask: str, call: str
+) -> tuple[Tensor, Tensor]:
+    """stop_at_layer returns the stream that enters that block in HF, or that leaves the last one."""
+    layer = layer_number(stop, len(hf.get_submodule(stack)))
+    ours = called(bridge, call, x, stop_at_layer=layer, **kw, **mask_argument(x, mask))
+    theirs = hf_stream(hf, stack, layer, x, kw | hf_arguments(hf, x, mask))
+    if mask != "none" and ours.shape == theirs.shape and ours.shape[:2] == x.shape:
+        ours, theirs = ours[real_tokens(x, mask)], theirs[real_tokens(x, mask)]
+    return comparable(bridge, ours), comparable(bridge, theirs)
+
+
+def resumes_to_hfs_output(
+    bridge: Any, hf: Any, text: Tensor, start: str, mask: str, call: str
+) -> tuple[Tensor, Tensor]:
+    """Stopping at a block and starting there again, under one mask, gives HF's output."""
+    given, real = mask_argument(text, mask), real_tokens(text, mask)
+    layer = 0 if start == "input_to_embed" else layer_number(start, len(bridge.blocks))
+    if start == "input_to_embed":
+        stream, _, _, given["attention_mask"] = bridge.input_to_embed(text, **given)
+    else:
+        stream = bridge(text, stop_at_layer=layer, **given)
+    ours = called(bridge, call, stream, start_at_layer=layer, **given)
+    return comparable(bridge, ours[real]), comparable(bridge, output(hf, text, hf_arguments(hf, text, mask))[real])
+
+
+def only_blocks_in_range_are_seen(bridge: Any, text: Tensor, start: str, stop: str, call: str) -> tuple[Any, Any]:
+    """With start_at_layer and stop_at_layer, hooks and caches see the blocks between the two and no embedding."""
+    depth = len(bridge.blocks)
+    names = ["embed.hook_out", *(f"blocks.{layer}.hook_out" for layer in range(depth))]
+    first, last = (None if side == "none" else layer_number(side, depth) for side in (start, stop))
+    x = text if first is None else bridge(text, stop_at_layer=first)
+    layers = {"start_at_layer": first, "stop_at_layer": last}
+    seen: list[str] = []
+    if call == "run_with_cache":
+        seen += bridge.run_with_cache(x, names_filter=names, **layers)[1].keys()
+    else:
+        hooks = [(name, lambda value, hook, name=name: seen.append(name)) for name in names]
+        bridge.run_with_hooks(x, fwd_hooks=hooks, **layers)
+    expected = [first is None, *(layer in range(depth)[first:last] for layer in range(depth))]
+    return torch.tensor([name in seen for name in names]).float(), torch.tensor(expected).float()
+
+
+def missing_layer_is_an_error(bridge: Any, x: Tensor, kw: dict[str, Any], layer: int) -> tuple[float, float]:
+    """A stop_at_layer beyond the stack raises (1); it does not return something else as the stream (0)."""
+    try:
+        bridge(x, stop_at_layer=layer, **kw)
+    except ValueError:
+        return 1.0, 1.0
+    return 0.0, 1.0
+
+
+def embeddings_give_hfs_output(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor, Tensor]:
+    """A float input is HF's inputs_embeds."""
+    embeddings = hf.get_input_embeddings()(text)
+    return bridge(embeddings.clone()), output(hf, None, {"inputs_embeds": embeddings})
+
+
+def _check_resuming(specimen: Specimen, check: Check, masks: list[str]) -> None:
+    options = {"start": ("first", "second", "last", "input_to_embed"), "mask": masks, "call": _CALLS}
+    if check_options(specimen, check, resumes_to_hfs_output, options) and specimen.mode == "raw":
+        ranges = {"start": ("none", "first", "last"), "stop": ("none", "last", "end"), "call": _CALLS[:0:-1]}
+        check_options(specimen, check, only_blocks_in_range_are_seen, ranges)
+
+
+@claim()
+def test_partial_forward(specimen: Specimen, check: Check) -> None:
+    """stop_at_layer gives HF's stream, and start_at_layer and input_to_embed complete it to HF's output,
+    under masks too."""
+    stack, hf, raw = hf_stack(specimen), specimen.hf, specimen.mode == "raw"
+    if stack is None:
+        check.skip("the model has no single stack of blocks")
+    if specimen.case.length < SHORTEST:
+        check.skip("the input is too short for a mask with a gap")
+    has_text = not specimen.x.is_floating_point()
+    masks = sound_masks(specimen, check, ("gap", "left", "additive_4d")) if has_text and raw else ["none"]
+    options = {"stop": ("second", "first", "last", "end"), "mask": ["none"] if specimen.kw else masks, "call": _CALLS}
+    stops = check_options(specimen, check, stops_at_hfs_stream, options, stack=stack)
+    if stops and has_text:
+        _check_resuming(specimen, check, masks)
+    if raw:
+        depth = len(hf.get_submodule(stack))
+        for layer in (depth + 1, -depth - 1):
+            check(missing_layer_is_an_error, layer=layer)
+    if raw and has_text:
+        embed = hf_alone(
+            lambda: output(hf, None, {"inputs_embeds": hf.get_input_embeddings()(specimen.text)}).isfinite().all(),
+            "HF takes no inputs_embeds",
+        )
+        check(embeddings_give_hfs_output, unless=embed)

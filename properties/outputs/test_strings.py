@@ -1,0 +1,226 @@
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from harness.checking.call_options import check_options, first_difference
+from harness.checking.checks import Check
+from harness.checking.claims import claim
+from harness.models.specimen import Specimen
+
+_TOKENIZERS = ("adds_bos", "has_no_bos", "pads_with_bos", "pads_left", "adds_eos")
+_TEXTS = ("one", "list_of_one", "ragged", "with_special_token")
+_BOS = (None, True, False)
+_SIDES = (None, "left", "right")
+
+
+def with_tokenizer(bridge: Any, kind: str, assignments: int = 2) -> Any:
+    """Give the bridge a tiny tokenizer of a common kind. TL inspects only one that replaces another."""
+    letters = [chr(code) for code in (*range(ord("a"), ord("z") + 1), *range(ord("A"), ord("Z") + 1))]
+    vocab = {token: index for index, token in enumerate(["<pad>", "<s>", "</s>", *"01234", *letters])}
+    usual = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<pad>", "add_bos_token": True}
+    unusual = {
+        "has_no_bos": {"bos_token": None, "add_bos_token": False},
+        "pads_with_bos": {"bos_token": "</s>", "pad_token": "</s>"},
+        "omits_bos": {"add_bos_token": False},
+        "pads_left": {"padding_side": "left"},
+        "adds_eos": {"add_eos_token": True},
+    }
+    tokenizer = transformers.GPT2Tokenizer(vocab=vocab, merges=[], name_or_path="", **usual | unusual.get(kind, {}))
+    bridge.tokenizer = None
+    for _ in range(assignments):
+        bridge.tokenizer = tokenizer
+    return bridge.tokenizer
+
+
+def texts_of(kind: str) -> Any:
+    return {"one": "fadfe", "list_of_one": ["fadfe"], "ragged": ["fad", "bcehg"]}.get(kind, ["</s>fa", "bc</s>hg"])
+
+
+def own_tokens(bridge: Any, texts: Any, prepend_bos: bool | None, side: str | None) -> tuple[Tensor, Tensor]:
+    """The tokenizer's tokens after one BOS or none, padded on `side`, and their mask."""
+    tokenizer = bridge.tokenizer
+    bos = [tokenizer.bos_token_id] if (bridge.cfg.default_prepend_bos if prepend_bos is None else prepend_bos) else []
+    rows = tokenizer([texts] if isinstance(texts, str) else texts, add_special_tokens=False)["input_ids"]
+    batch = tokenizer.pad({"input_ids": [bos + row for row in rows]}, padding_side=side, return_tensors="pt")
+    return batch["input_ids"], batch["attention_mask"]
+
+
+def tokens_are_tokenizers(
+    bridge: Any, tokenizer: str, texts: str, prepend_bos: bool | None, padding_side: str | None
+) -> tuple[Tensor, Tensor]:
+    """to_tokens gives the tokenizer's tokens after one BOS or none, with no added EOS, padded on the side asked for."""
+    with_tokenizer(bridge, tokenizer)
+    ours = bridge.to_tokens(texts_of(texts), prepend_bos=prepend_bos, padding_side=padding_side)
+    return ours, own_tokens(bridge, texts_of(texts), prepend_bos, padding_side)[0]
+
+
+def conversions_are_tokenizers(bridge: Any, tokenizer: str, prepend_bos: bool | None) -> tuple[Tensor, Tensor]:
+    """to_str_tokens, to_string, the single-token calls and get_token_position agree with the tokenizer."""
+    own = with_tokenizer(bridge, tokenizer)
+    ids = own_tokens(bridge, "fadfe", prepend_bos, None)[0][0]
+    pieces, f = own.convert_ids_to_tokens(ids), own.convert_tokens_to_ids("f")
+    first, last = (ids == f).nonzero().flatten().tolist()
+    agreements = {
+        "pieces of text": bridge.to_str_tokens("fadfe", prepend_bos=prepend_bos) == pieces,
+        "pieces of a list": bridge.to_str_tokens(["fadfe"], prepend_bos=prepend_bos) == [pieces],
+        "pieces of tokens": bridge.to_str_tokens(ids[None]) == bridge.to_str_tokens(ids.numpy()) == pieces,
+        "string": [bridge.to_string(ids.tolist())] == bridge.to_string(ids[None]) == ["".join(pieces)],
+        "single token": (bridge.to_single_token("f"), bridge.to_single_str_token(f)) == (f, "f"),
+        "first position": bridge.get_token_position("f", "fadfe", prepend_bos=prepend_bos) == first,
+        "last position": bridge.get_token_position(f, ids[None], mode="last") == last,
+    }
+    return torch.tensor(list(agreements.values())).float(), torch.ones(len(agreements))
+
+
+def long_text_is_cut_at_context(bridge: Any, tokenizer: str, prepend_bos: bool | None) -> tuple[Tensor, Tensor]:
+    """to_tokens keeps the first n_ctx tokens, or all with truncate=False."""
+    with_tokenizer(bridge, tokenizer)
+    bridge.cfg.n_ctx = 4
+    ids = own_tokens(bridge, "abcdefgh", prepend_bos, None)[0]
+    cut, whole = (bridge.to_tokens("abcdefgh", prepend_bos=prepend_bos, truncate=flag) for flag in (True, False))
+    return torch.cat([cut, whole], 1), torch.cat([ids[:, :4], ids], 1)
+
+
+def first_tokenizer_adds_one_bos(bridge: Any) -> tuple[Tensor, Tensor]:
+    """A tokenizer that is given to a bridge without one gives a single BOS, also if it adds none itself."""
+    with_tokenizer(bridge, "omits_bos", assignments=1)
+    return bridge.to_tokens("fadfe", prepend_bos=True), own_tokens(bridge, "fadfe", True, None)[0]
+
+
+def strings_run_as_tokens(
+    bridge: Any,
+    decoder: bool,
+    tokenizer: str,
+    texts: str,
+    prepend_bos: bool | None,
+    padding_side: str | None,
+    call: str,
+) -> tuple[Tensor, Tensor]:
+    """A call on strings gives what it gives on the tokenizer's tokens and their mask."""
+    with_tokenizer(bridge, tokenizer)
+    ids, mask = own_tokens(bridge, texts_of(texts), prepend_bos, padding_side)
+    kw = {"decoder_input_ids": ids.flip(0) % 8 + 8} if decoder else {}
+    options = kw | {"prepend_bos": prepend_bos, "padding_side": padding_side}
+    if call == "loss":
+        ours = bridge(texts_of(texts), return_type="loss", **options)
+        return ours, bridge(ids, attention_mask=mask, return_type="loss")
+    if call == "input_to_embed":
+        stream, _, _, found = bridge.input_to_embed(texts_of(texts), **options)
+        found = torch.ones_like(mask) if found is None else found
+        expected = bridge(ids, attention_mask=mask, stop_at_layer=0)
+        return first_difference({"mask": found, "stream": stream}, {"mask": mask, "stream": expected})
+    if call == "run_with_cache":
+        ours = bridge.run_with_cache(texts_of(texts), names_filter=lambda name: False, **options)[0]
+    else:
+        ours = getattr(bridge, call)(texts_of(texts), **options)
+    expected = bridge(ids, attention_mask=mask, **kw)
+    return (ours, expected) if ours.shape != expected.shape else (ours[mask.bool()], expected[mask.bool()])
+
+
+def strings_generate_as_tokens(
+    bridge: Any, decoder: bool, tokenizer: str, texts: str, prepend_bos: bool | None, call: str
+) -> tuple[Tensor, Tensor]:
+    """Generating from strings gives the tokens, and the text, that generating from their left-padded tokens gives."""
+    own = with_tokenizer(bridge, tokenizer)
+    options: dict[str, Any] = {"max_new_tokens": 2, "do_sample": False, "stop_at_eos": False}
+    ids, mask = own_tokens(bridge, texts_of(texts), prepend_bos, "left")
+    if decoder or call == "hf_generate":  # These follow the tokenizer's own recipe.
+        batch = own(texts_of(texts), padding=True, padding_side=None if decoder else "left", return_tensors="pt")
+        ids, mask = batch["input_ids"], batch["attention_mask"]
+    if call == "hf_generate":
+        expected = bridge.hf_generate(ids, attention_mask=mask, **options)
+    else:
+        expected = bridge.generate(ids, attention_mask=mask, verbose=False, **options)
+        options |= {"prepend_bos": prepend_bos, "verbose": False}
+    if call == "generate_tokens":
+        return bridge.generate(texts_of(texts), return_type="tokens", **options), expected
+    if call == "generate_stream":
+        chunks = bridge.generate_stream(texts_of(texts), max_tokens_per_yield=1, **options)
+        ours = list(map("".join, zip(*([chunk] if isinstance(chunk, str) else chunk for chunk in chunks), strict=True)))
+    else:
+        ours = getattr(bridge, call)(texts_of(texts), **options)
+    rows = ([ours] if isinstance(ours, str) else ours, own.batch_decode(expected, skip_special_tokens=True))
+    return torch.tensor(list("|".join(rows[0]).encode())), torch.tensor(list("|".join(rows[1]).encode()))
+
+
+def padding_side_finds_mask(bridge: Any, tokenizer: str, side: str, call: str) -> tuple[Tensor, Tensor]:
+    """For padded tokens, padding_side gives what their attention mask gives."""
+    with_tokenizer(bridge, tokenizer)
+    ids, mask = own_tokens(bridge, ["fad", "bcehg"], True, side)
+
+    def result(**padding: Any) -> Tensor:
+        if call == "loss":
+            return bridge(ids, return_type="loss", **padding)
+        options = {"max_new_tokens": 2, "do_sample": False, "stop_at_eos": False, "verbose": False} | padding
+        if call == "generate_stream":
+            return torch.cat(list(bridge.generate_stream(ids, **options)), 1)
+        return torch.stack(bridge.generate(ids, output_logits=True, **options).logits)
+
+    return result(padding_side=side, prepend_bos=True), result(attention_mask=mask)
+
+
+def stop_string_ends_generation(bridge: Any) -> tuple[Tensor, Tensor]:
+    """generate() ends at the first new token that completes a stop string. return_input_tokens gives the prompt."""
+    own = with_tokenizer(bridge, "adds_bos")
+    options = {"max_new_tokens": 3, "do_sample": False, "stop_at_eos": False, "verbose": False, "prepend_bos": True}
+    ids = own_tokens(bridge, "fad", True, None)[0]
+    free = bridge.generate(ids, **options)
+    pieces = own.convert_ids_to_tokens(free[0, ids.shape[1] :])
+    steps, letter = next(((n + 1, p) for n, p in enumerate(pieces) if p and p.isalpha()), (3, "fadfad"))
+    ours, prompt = bridge.generate(
+        "fad", stop_strings=letter, return_type="tokens", return_input_tokens=True, **options
+    )
+    return torch.cat([prompt, ours], 1), torch.cat([ids, free[:, : ids.shape[1] + steps]], 1)
+
+
+@contextlib.contextmanager
+def _keeping_tokenizer(bridge: Any) -> Iterator[None]:
+    """Assigning a tokenizer also rewrites the config."""
+    tokenizer, settings = bridge.tokenizer, dict(vars(bridge.cfg))
+    try:
+        yield
+    finally:
+        bridge.tokenizer = None
+        bridge.tokenizer = tokenizer
+        vars(bridge.cfg).clear()
+        vars(bridge.cfg).update(settings)
+
+
+def _check_model_calls(specimen: Specimen, check: Check) -> None:
+    # With a tokenizer that adds EOS, the tokens are the question, and `tokens_are_tokenizers` asks it.
+    options: dict[str, Any] = {"tokenizer": _TOKENIZERS[:-1], "texts": _TEXTS, "prepend_bos": _BOS}
+    decoder = specimen.has_decoder
+    calls = ("forward", "run_with_cache", "run_with_hooks") + (() if decoder else ("loss", "input_to_embed"))
+    running = options | {"padding_side": _SIDES, "call": calls}
+    check_options(specimen, check, strings_run_as_tokens, running, decoder=decoder)
+    if specimen.head and specimen.adapter.supports_generation and hasattr(specimen.hf, "generate"):
+        generating = options | {"call": ("generate_tokens", "generate", "generate_stream", "hf_generate")}
+        check_options(specimen, check, strings_generate_as_tokens, generating, decoder=decoder)
+        if not decoder:
+            sides = {"side": ("left", "right"), "call": ("loss", "generate", "generate_stream")}
+            check_options(specimen, check, padding_side_finds_mask, {"tokenizer": _TOKENIZERS[:3]} | sides)
+            check(stop_string_ends_generation)
+
+
+@claim(modes=["raw"], needs=["hf_parity"])
+def test_strings(specimen: Specimen, check: Check) -> None:
+    """Strings give what the tokenizer's own tokens give, under prepend_bos and padding_side,
+    through every call that takes them."""
+    if specimen.x.is_floating_point():
+        check.skip("the model's input is not text")
+    bridge = specimen.bridge
+    options: dict[str, Any] = {"tokenizer": _TOKENIZERS, "prepend_bos": _BOS}
+    if bridge.tokenizer is None:
+        with _keeping_tokenizer(bridge):
+            check(first_tokenizer_adds_one_bos)
+    with _keeping_tokenizer(bridge):
+        check_options(specimen, check, long_text_is_cut_at_context, options | {"prepend_bos": (True, False)})
+    with _keeping_tokenizer(bridge):
+        padding = options | {"texts": _TEXTS, "padding_side": _SIDES}
+        check_options(specimen, check, tokens_are_tokenizers, padding, at_least=12)
+        check_options(specimen, check, conversions_are_tokenizers, options)
+        _check_model_calls(specimen, check)
