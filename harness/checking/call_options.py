@@ -5,14 +5,19 @@ Options are given as name -> values, the simplest first. A *row* is one value fo
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from harness.checking.checks import Check, Excuse
+from harness.checking.checks import Check
+from harness.checking.excuses import Excuse
 from harness.checking.reproducer import Probe
+from harness.core.case import Case
+from harness.core.outcomes import TOLERANCE, Kind, Outcome
 from harness.models.specimen import Specimen
 
 Options = Mapping[str, Sequence[Any]]
@@ -21,14 +26,15 @@ Row = dict[str, Any]
 _DETOURS = 3
 
 
-def chance(specimen: Specimen, label: str) -> random.Random:
-    """Only the weight seed decides, so that a case keeps its draws while its config is shrunk."""
-    return random.Random(f"{specimen.case.weight_seed} {label}")
+def is_plain(case: Case) -> bool:
+    """Whether the settings are the simplest ones. A call that no model or setting can affect is checked only then."""
+    settings = {"batch", "length", "loader", "final_norm", "processing", "hook_flags", "edit", "padding", "position"}
+    return not case.model_dump(include=settings, exclude_defaults=True)
 
 
-def drawn_rows(options: Options, source: random.Random, at_least: int = 1) -> list[Row]:
+def drawn_rows(options: Options, source: random.Random) -> list[Row]:
     """As few rows as hold every value. Which values meet differs with the seed and the architecture."""
-    count = max(at_least, *map(len, options.values()))
+    count = max(map(len, options.values()))
     columns = {}
     for name, values in options.items():
         columns[name] = [*values, *source.choices(values, k=count - len(values))]
@@ -36,11 +42,18 @@ def drawn_rows(options: Options, source: random.Random, at_least: int = 1) -> li
     return [{name: column[n] for name, column in columns.items()} for n in range(count)]
 
 
-def symptom_of(specimen: Specimen, probe: Probe, unless: Excuse | None = None, **arguments: Any) -> str | None:
-    """How the probe fails, if it does. Nothing is recorded."""
-    trial = Check(specimen, "trial")
-    trial(probe, unless=unless, **arguments)
-    return next((failure.symptom for failure in trial.verdict.failures), None)
+def every_row(options: Options) -> list[Row]:
+    return [dict(zip(options, values, strict=True)) for values in itertools.product(*options.values())]
+
+
+def trial(specimen: Specimen, probe: Probe, unless: Excuse | None = None, **arguments: Any) -> Outcome:
+    """A comparison that is not recorded. A refusal ends it as a crash does."""
+    return Check(specimen, "trial", refusals=())(probe, unless=unless, **arguments)
+
+
+def ending(outcome: Outcome) -> tuple[Kind, str]:
+    """Equal for two trials that end alike, so that shrinking does not slip from one fault to another."""
+    return outcome.kind, outcome.failure.symptom if outcome.failure and outcome.failure.exception else ""
 
 
 def check_options(
@@ -50,56 +63,61 @@ def check_options(
     options: Options,
     *,
     unless: Callable[[Row], Excuse] | None = None,
-    at_least: int = 1,
+    exhaustive: bool = False,
     **fixed: Any,
 ) -> bool:
-    """Check `probe` on drawn rows, and say whether none failed.
+    """Check `probe` on drawn rows, or on all if they are few and cheap. Say whether it held on the simplest one.
 
     The place of a failure is its needed options, such as `mask=gap per_token=True`. A row that fails, is refused or is
     excused runs again without one of them, so that its other values are still compared.
     """
     simplest = {name: values[0] for name, values in options.items()}
 
-    def excuse(row: Row) -> Excuse | None:
-        return unless(row) if unless else None
-
-    def ending(row: Row) -> tuple[bool, str | None]:
-        trial = Check(specimen, "trial")
-        held = bool(trial(probe, unless=excuse(row), **fixed, **row))
-        return held, next((failure.symptom for failure in trial.verdict.failures), None)
+    def attempt(row: Row) -> Outcome:
+        return trial(specimen, probe, unless(row) if unless else None, **fixed, **row)
 
     triggers: list[Row] = []
-    sound = True
-    for row in drawn_rows(options, chance(specimen, probe.__name__), at_least):
+    tried: list[Row] = []
+    for row in every_row(options) if exhaustive else drawn_rows(options, specimen.random(probe.__name__)):
         for _ in range(1 + _DETOURS):
-            if {} in triggers:
-                return sound
-            for trigger in triggers:
-                if trigger.items() <= row.items():
-                    last = list(trigger)[-1]
-                    row = row | {last: simplest[last]}
-            if check.holds(probe, **fixed, **row):
+            row = _without(triggers, row, simplest)
+            if row in tried:
                 break
-            smallest, how = row, ending(row)
-            for name in options:
-                if smallest[name] != simplest[name] and ending(simpler := smallest | {name: simplest[name]}) == how:
-                    smallest = simpler
-            triggers.append({name: value for name, value in smallest.items() if value != simplest[name]})
+            tried.append(row)
+            if outcome := attempt(row):
+                check.record(outcome)
+                break
+            least = row
+            for name, value in simplest.items():
+                if least[name] != value and ending(attempt(least | {name: value})) == ending(outcome):
+                    least = least | {name: value}
+            triggers.append({name: value for name, value in least.items() if value != simplest[name]})
             place = " ".join(f"{name}={value}" for name, value in triggers[-1].items())
-            check(probe, where=place or None, unless=excuse(smallest), **fixed, **smallest)
-            sound &= how[1] is None
-    return sound
+            check(probe, where=place or None, unless=unless(least) if unless else None, **fixed, **least)
+            if not place:
+                return False
+    return True
 
 
-def first_difference(actual: dict[str, Any], expected: dict[str, Any]) -> tuple[Any, Any]:
+def _without(triggers: list[Row], row: Row, simplest: Row) -> Row:
+    for trigger in triggers:
+        if trigger.items() <= row.items():
+            last = list(trigger)[-1]
+            row = row | {last: simplest[last]}
+    return row
+
+
+def differ(ours: Tensor, theirs: Tensor) -> bool:
+    size = theirs.abs().max() if theirs.numel() else 0
+    return ours.shape != theirs.shape or not ((ours - theirs).abs() <= TOLERANCE * size).all()
+
+
+def first_difference(actual: dict[str, Any], expected: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """For a probe with several named results: the first pair that differs, or else the last. A missing one is empty."""
-    for name in {**expected, **actual}:
-        ours, theirs = (torch.as_tensor(side.get(name, [])).double().clamp(-1e4, 1e4) for side in (actual, expected))
-        # Tighter than the tolerance would end the search at a pair that then passes.
-        if ours.shape != theirs.shape or not ((ours - theirs).abs() <= 1e-4 * largest(theirs)).all():
+    for name in expected | actual:
+        ours, theirs = (torch.as_tensor(side.get(name, [])).double() for side in (actual, expected))
+        # Masked attention scores are infinite or huge, and would dwarf the rest.
+        ours, theirs = (values.masked_fill(values < -1e8, -1) for values in (ours, theirs))
+        if differ(ours, theirs):
             break
     return ours, theirs
-
-
-def largest(values: Any) -> Any:
-    return values.abs().max() if values.numel() else 0

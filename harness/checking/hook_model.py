@@ -245,18 +245,18 @@ def drawn_steps(seed: int, count: int) -> list[Step]:
     return [step for walked in machines[1:] for step in walked.steps][:count]  # The first is always the simplest.
 
 
-def tour(gate: str, on_cfg: bool) -> list[Step]:
+def tour(shut_on_cfg: bool) -> list[Step]:
     """The basic promises, which every case checks whatever is drawn."""
+    steps: list[Step] = [("add_hook", "use_hook_mlp_in", "by_name")]
+    for gate in GATED:
+        steps += [("set_gate", gate, True, True), ("add_hook", gate, "by_name"), ("set_gate", gate, False, shut_on_cfg)]
     return [
+        *steps,
         ("add_hook", "out", "permanent"),
         ("run_with_hooks", "out", True),
-        ("add_hook", gate, "by_name"),
-        ("set_gate", gate, True, True),
-        ("add_hook", gate, "by_name"),
         ("enter_context", "out", "fwd"),
         ("fail", "hook_raises"),
         ("leave_context", False),
         ("run", "cache"),
-        ("set_gate", gate, False, on_cfg),
         ("reset_hooks", "reset_hooks", "both", False, False),
     ]

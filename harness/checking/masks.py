@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from harness.checking.checks import Check
+from harness.checking.excuses import hf_alone
 from harness.models.specimen import Specimen
 from harness.models.standalone import comparable, output
-from harness.models.tolerance import agree_easily, hf_alone
+from harness.models.tolerance import agree_easily
 
 SHORTEST = 4  # A gap needs a token on each side, and a loss needs two neighbours.
 
@@ -37,8 +39,6 @@ def mask_argument(ids: Tensor, kind: str) -> dict[str, Tensor]:
 
 def hf_arguments(hf: Any, ids: Tensor, kind: str) -> dict[str, Tensor]:
     """The mask in its plainest form, with positions that skip what it hides unless the model derives its own."""
-    import inspect
-
     if kind == "none" or kind.endswith("4d"):
         return mask_argument(ids, "none" if kind == "none" else "additive_4d")
     mask = real_tokens(ids, kind).long()
@@ -55,18 +55,18 @@ def masked_pass_is_hfs(bridge: Any, hf: Any, text: Tensor, mask: str) -> tuple[T
     return comparable(bridge, ours[real]), comparable(bridge, theirs[real])
 
 
-def _hf_reads(models: Sequence[Any], ids: Tensor, kind: str) -> bool:
+def _hf_reads(models: Callable[[], list[Any]], ids: Tensor, kind: str) -> bool:
     """Whether each model runs with this mask, and all give one answer."""
-    real = real_tokens(ids, kind)
-    given = mask_argument(ids, kind) if kind.endswith("4d") else hf_arguments(models[0], ids, kind)
-    plain = output(models[0], ids, hf_arguments(models[0], ids, kind))
-    return all(agree_easily(output(hf, ids, given)[real], plain[real]) for hf in models)
+    first, real = models()[0], real_tokens(ids, kind)
+    given = mask_argument(ids, kind) if kind.endswith("4d") else hf_arguments(first, ids, kind)
+    plain = output(first, ids, hf_arguments(first, ids, kind))
+    return all(agree_easily(output(hf, ids, given)[real], plain[real]) for hf in models())
 
 
 def _boolean_kind(specimen: Specimen) -> str:
     """In most models True keeps a key. In a few, such as MPT, it blocks one."""
-    blocks = hf_alone(partial(_hf_reads, [specimen.hf], specimen.text, "blocking_4d"), "no")() is None
-    return "blocking_4d" if blocks else "keeping_4d"
+    objection = hf_alone(partial(_hf_reads, lambda: [specimen.hf], specimen.text, "blocking_4d"), "True keeps")
+    return "keeping_4d" if objection() else "blocking_4d"
 
 
 def sound_masks(specimen: Specimen, check: Check, kinds: Sequence[str]) -> list[str]:
@@ -74,7 +74,8 @@ def sound_masks(specimen: Specimen, check: Check, kinds: Sequence[str]) -> list[
     sound = ["none"]
     for kind in kinds:
         kind = _boolean_kind(specimen) if kind == "boolean_4d" else kind
-        excuse = hf_alone(lambda kind=kind: _hf_reads(specimen.kernels, specimen.text, kind), "HF cannot read the mask")  # type: ignore[misc]
+        reads = partial(_hf_reads, lambda: specimen.kernels, specimen.text, kind)
+        excuse = hf_alone(reads, f"HF itself has no one answer under a {kind} mask")
         if check(masked_pass_is_hfs, mask=kind, where=f"mask={kind}", unless=excuse):
             sound.append(kind)
     return sound

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.checking.call_options import chance, check_options, first_difference
+from harness.checking.call_options import check_options, first_difference
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.checking.hooks import by_kind
@@ -176,7 +176,7 @@ def _check_each_hooks_axis(specimen: Specimen, check: Check) -> Axes:
     return {name: axis for name, axis in axes.items() if name not in wrong and len(short[name]) == 2}
 
 
-@claim(modes=["raw"], needs=["hf_parity"])
+@claim(modes=["raw"], needs=["hf_parity"], cases="few")
 def test_cache_options(specimen: Specimen, check: Check) -> None:
     """names_filter, pos_slice, remove_batch_dim and incl_bwd give the same cut of the full cache,
     through every call that takes them."""
@@ -191,7 +191,7 @@ def test_cache_options(specimen: Specimen, check: Check) -> None:
     if not stream:
         check.skip("the model has no blocks")
     patterns = [name for name in sound if name.endswith("hook_pattern")]
-    others = chance(specimen, "hooks").sample(list(sound), min(3, len(sound)))
+    others = specimen.random("hooks").sample(list(sound), min(3, len(sound)))
     axes = {name: sound[name] for name in [stream[-1], *patterns[:1], *others]}
     options = {
         "call": _CALLS,

@@ -1,12 +1,13 @@
-import contextlib
 import bisect
+import contextlib
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.checking.call_options import chance, first_difference, symptom_of
+from harness.checking.call_options import differ, ending, first_difference, trial
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.checking.hook_model import GATED, RUNS, HookModel, Step, drawn_steps, tour
@@ -42,8 +43,6 @@ def bridge_follows_model(
     states: list[dict[str, list[int]]],
 ) -> tuple[Tensor, Tensor]:
     """After each call, the surviving hooks fire once and in order, the gates are as set, and the output is HF's."""
-    import copy
-
     fired: list[tuple[str, int]] = []
 
     def hook(tag: int) -> Any:
@@ -66,7 +65,7 @@ def bridge_follows_model(
             else:
                 seen[key] = [getattr(bridge.cfg, key)]
         actual, expected = first_difference(seen, state | {"output": hf_logits})
-        if actual.shape != hf_logits.shape or not torch.allclose(actual, expected, 0, 1e-4 * expected.abs().max()):
+        if differ(actual, expected):
             break
     return actual, expected
 
@@ -109,8 +108,8 @@ def _check_steps(specimen: Specimen, check: Check, new_model: Callable[[], HookM
         taken = [(line, model.state()) for line in map(model.take, steps) if line]
         return {"calls": [line for line, _ in taken], "states": [state for _, state in taken]}
 
-    def symptom(steps: list[Step]) -> str | None:
-        return symptom_of(specimen, bridge_follows_model, **script(steps)) if script(steps)["calls"] else None
+    def symptom(steps: list[Step]) -> object:
+        return ending(trial(specimen, bridge_follows_model, **script(steps))) if script(steps)["calls"] else None
 
     for _ in range(_MOST_FAULTS):
         if not script(steps)["calls"] or check.holds(bridge_follows_model, **script(steps)):
@@ -121,7 +120,7 @@ def _check_steps(specimen: Specimen, check: Check, new_model: Callable[[], HookM
         steps = [step for step in steps if step[:2] != needed[-1][:2]]  # So that one fault does not hide the next.
 
 
-def shrunk(steps: list[Step], symptom: Callable[[list[Step]], str | None]) -> list[Step]:
+def shrunk(steps: list[Step], symptom: Callable[[list[Step]], object]) -> list[Step]:
     """Find the needed steps from last to first: each ends the shortest prefix with which the symptom recurs."""
     wanted = symptom(steps)
     needed: list[Step] = []
@@ -131,15 +130,14 @@ def shrunk(steps: list[Step], symptom: Callable[[list[Step]], str | None]) -> li
     return needed
 
 
-@claim(modes=["raw"], needs=["hf_parity"])
+@claim(modes=["raw"], needs=["hf_parity"], cases="few")
 def test_lifecycle(specimen: Specimen, check: Check) -> None:
     """After any sequence of adding and removing hooks, setting gates, caching, casting, copying and failed calls,
     the bridge acts as a fresh one with the surviving hooks."""
     check.require_cache()
     points = _points(specimen, check)
     supported = frozenset(kind for kind, call in RUNS.items() if kind == "cache" or check.holds(runs, call=call))
-    source = chance(specimen, "lifecycle")
-    gate = source.choice([point for point in points if point in GATED] or list(GATED))
-    steps = tour(gate, source.random() < 0.5) + drawn_steps(specimen.case.weight_seed, _DRAWN_STEPS)
+    source = specimen.random("lifecycle")
+    steps = tour(source.random() < 0.5) + drawn_steps(specimen.case.weight_seed, _DRAWN_STEPS)
     steps.insert(source.randrange(len(steps)), (source.choice(["change_a_copy", "switch_to_a_copy"]),))
     _check_steps(specimen, check, lambda: HookModel(points, supported, specimen.case.dtype), steps)

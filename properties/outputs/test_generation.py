@@ -5,17 +5,21 @@ import torch
 import transformers
 from torch import Tensor
 
-from harness.checking.call_options import Row, check_options
-from harness.checking.checks import Check, Excuse
+from harness.checking.call_options import Options, Row, check_options, is_plain
+from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.excuses import Excuse, hf_alone
 from harness.checking.masks import SHORTEST, hf_arguments, real_tokens
+from harness.checking.reproducer import Probe
 from harness.checking.streams import hf_stack, hf_stream
 from harness.models.specimen import Specimen
 from harness.models.standalone import output
-from harness.models.tolerance import agree_easily, hf_alone
+from harness.models.tolerance import agree_easily
 
 _MASKS = ("none", "left", "right", "gap")
-_SAMPLING = ("greedy", "temperature", "top_k", "top_p", "top_k_and_p", "penalties")
+_SAMPLING = ("greedy", "temperature", "top_k", "top_p", "penalties", "top_k_and_p")
+_CALLS = ("generate", "generate_stream", "hf_generate")
+_STOPS = ("never", "eos", "one_row", "criterion")
 _SETTINGS = (
     "suppress_tokens",
     "begin_suppress_tokens",
@@ -71,7 +75,7 @@ def media_steps_have_hfs_logits(
     return torch.stack(ours.logits), torch.stack(theirs.logits)
 
 
-def sampling_options(sampling: str, call: str, padded: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def sampling_options(sampling: str, call: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """As TL takes them, and as HF does."""
     ours: dict[str, Any] = {"do_sample": sampling != "greedy"} | {
         "temperature": {"temperature": 0.3},
@@ -85,9 +89,7 @@ def sampling_options(sampling: str, call: str, padded: bool) -> tuple[dict[str, 
     theirs = ({"top_k": 0} if ours["do_sample"] else {}) | ours
     if sampling == "penalties":  # TL subtracts its frequency penalty after the temperature, and HF has none.
         ours["freq_penalty"] = 3.0
-        theirs["logits_processor"] = [
-            lambda ids, scores: scores.scatter_add(1, ids, -1.5 * ((ids.cumsum(1) > 0) | (not padded)).to(scores))
-        ]
+        theirs["logits_processor"] = [lambda ids, scores: scores.scatter_add(1, ids, -1.5 * scores.new_ones(ids.shape))]
     return ours, theirs
 
 
@@ -95,10 +97,11 @@ def tokens_are_hfs(
     bridge: Any, hf: Any, text: Tensor, call: str, sampling: str, stop: str, mask: str, cached: bool
 ) -> tuple[Tensor, Tensor]:
     """From one seed, generate(), generate_stream() and hf_generate() give the tokens of HF's generate()."""
-    ids, real = prompts(text[:1] if stop == "one_row" else text.repeat(4, 1), mask)
+    mask = "none" if sampling == "penalties" else mask  # `padding_is_not_penalised` looks at that pair more sharply.
+    ids, real = prompts(text[:1] if stop == "one_row" else text.repeat(8, 1)[:8], mask)
     if call == "hf_generate" and not hf.config.is_encoder_decoder:
         ids, real = left_padded(ids, real)
-    ours, theirs = sampling_options(sampling, call, padded=not hf.config.is_encoder_decoder)
+    ours, theirs = sampling_options(sampling, call)
     ours |= {"max_new_tokens": 3, "stop_at_eos": stop != "never", "use_past_kv_cache": cached}
     ours |= {} if mask == "none" else {"attention_mask": real}
     expected = hf_generates(hf, ids, real, **theirs).sequences
@@ -115,6 +118,15 @@ def tokens_are_hfs(
     if call == "generate_stream":
         return torch.cat(list(bridge.generate_stream(ids, max_tokens_per_yield=2, verbose=False, **ours)), 1), expected
     return getattr(bridge, call)(ids, **ours, **{"verbose": False} if call == "generate" else {}), expected
+
+
+def padding_is_not_penalised(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor, Tensor]:
+    """A repetition penalty counts no masked token, even if the padding is the token that would come next."""
+    ids, real = prompts(text[:1], "left")
+    options = {"max_new_tokens": 1, "do_sample": False, "repetition_penalty": 100.0}
+    expected = hf_generates(hf, ids, real, **options).sequences[:, -1:]
+    padded = torch.where(real.bool(), ids, expected)
+    return bridge.generate(padded, attention_mask=real, stop_at_eos=False, verbose=False, **options)[:, -1:], expected
 
 
 def decoder_follows_generation_config(
@@ -190,27 +202,29 @@ def _check_text(specimen: Specimen, check: Check) -> None:
     def excuse(row: Row) -> Excuse:
         return hf_alone(lambda: consistent(row.get("mask", "none")), "HF's own decoding differs from its unpadded pass")
 
-    forms = ("tokens",) if specimen.has_decoder else ("tokens", "embeddings", "positions")
-    steps = {"cached": (True, False), "prompt": forms, "mask": _MASKS}
-    check_options(specimen, check, steps_have_hfs_logits, steps, unless=excuse)
-    tokens = {
-        "call": ("generate", "generate_stream", "hf_generate"),
-        "cached": (True, False),
-        "mask": _MASKS[:2],
-        "stop": ("never", "eos", "one_row", "criterion"),
-        "sampling": _SAMPLING,
-    }
-    check_options(specimen, check, tokens_are_hfs, tokens, unless=excuse)
+    def vary(probe: Probe, options: Options, **fixed: Any) -> None:
+        check_options(specimen, check, probe, options, unless=excuse, **fixed)
+
+    vary(steps_have_hfs_logits, {"cached": (True, False), "mask": _MASKS}, prompt="tokens")
+    if not specimen.has_decoder and getattr(specimen.adapter, "supports_kv_cache", True):
+        check(returned_past_continues, unless=excuse({}))
+    if not is_plain(specimen.case):  # What follows is the loop around the model.
+        return
+    loop: dict[str, Any] = {"call": _CALLS, "cached": (True, False), "mask": _MASKS[:2], "stop": _STOPS}
+    vary(tokens_are_hfs, loop | {"sampling": _SAMPLING[:-1]})
+    simplest = {name: values[0] for name, values in loop.items()}
+    check(tokens_are_hfs, where="sampling=top_k_and_p", unless=excuse({}), sampling="top_k_and_p", **simplest)
     if specimen.has_decoder:
-        settings = {"setting": _SETTINGS, "call": ("generate", "generate_stream")}
-        check_options(specimen, check, decoder_follows_generation_config, settings, unless=excuse)
-    elif stack := hf_stack(specimen):
-        check_options(specimen, check, returned_cache_is_hfs, {"mask": _MASKS[:2]}, unless=excuse, stack=stack)
-        if getattr(specimen.adapter, "supports_kv_cache", True):
-            check(returned_past_continues, unless=excuse({}))
+        vary(decoder_follows_generation_config, {"setting": _SETTINGS, "call": _CALLS[:2]})
+        return
+    forms = {"prompt": ("tokens", "embeddings", "positions"), "mask": _MASKS[:2]}
+    vary(steps_have_hfs_logits, forms, exhaustive=True, cached=True)
+    check(padding_is_not_penalised, unless=excuse({"mask": "left"}))
+    if stack := hf_stack(specimen):
+        vary(returned_cache_is_hfs, {"mask": _MASKS[:2]}, stack=stack)
 
 
-@claim(modes=["raw"], needs=["hf_parity"])
+@claim(modes=["raw"], needs=["hf_parity"], cases="few")
 def test_generation(specimen: Specimen, check: Check) -> None:
     """Greedy and sampled generation, streaming and hf_generate agree with HF under each option and padding side.
     So does a returned cache."""

@@ -6,10 +6,10 @@ from torch import Tensor
 from harness.checking.call_options import check_options, first_difference
 from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.excuses import hf_alone
 from harness.checking.masks import SHORTEST, hf_arguments, mask_argument, real_tokens, sound_masks
 from harness.models.specimen import Specimen
 from harness.models.standalone import output
-from harness.models.tolerance import hf_alone
 
 _MASKS = ("right", "left", "gap", "float", "shared", "additive_4d", "boolean_4d")
 _CALLS = ("forward", "both", "run_with_hooks", "run_with_cache")
@@ -87,7 +87,7 @@ def _check_encoder_decoder(specimen: Specimen, check: Check) -> None:
     check_options(specimen, check, decoder_loss_is_hfs, options, unless=excuse, x=x, targets=targets)
 
 
-@claim(modes=["raw"], needs=["hf_parity"])
+@claim(modes=["raw"], needs=["hf_parity"], cases="few")
 def test_loss(specimen: Specimen, check: Check) -> None:
     """Every form of loss is HF's, with each kind of mask and labels."""
     if not specimen.head or (specimen.x.is_floating_point() and not specimen.has_decoder):

@@ -6,11 +6,11 @@ from torch import Tensor
 from harness.checking.call_options import check_options
 from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.excuses import hf_alone
 from harness.checking.masks import SHORTEST, hf_arguments, mask_argument, real_tokens, sound_masks
 from harness.checking.streams import hf_stack, hf_stream
 from harness.models.specimen import Specimen
 from harness.models.standalone import comparable, output
-from harness.models.tolerance import hf_alone
 
 _CALLS = ("forward", "run_with_hooks", "run_with_cache")
 
@@ -90,7 +90,7 @@ def _check_resuming(specimen: Specimen, check: Check, masks: list[str]) -> None:
         check_options(specimen, check, only_blocks_in_range_are_seen, ranges)
 
 
-@claim()
+@claim(cases="few")
 def test_partial_forward(specimen: Specimen, check: Check) -> None:
     """stop_at_layer gives HF's stream, and start_at_layer and input_to_embed complete it to HF's output,
     under masks too."""
@@ -109,7 +109,7 @@ def test_partial_forward(specimen: Specimen, check: Check) -> None:
         depth = len(hf.get_submodule(stack))
         for layer in (depth + 1, -depth - 1):
             check(missing_layer_is_an_error, layer=layer)
-    if raw and has_text:
+    if raw and has_text and hasattr(hf, "get_input_embeddings"):
         embed = hf_alone(
             lambda: output(hf, None, {"inputs_embeds": hf.get_input_embeddings()(specimen.text)}).isfinite().all(),
             "HF takes no inputs_embeds",

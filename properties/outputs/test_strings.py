@@ -6,14 +6,18 @@ import torch
 import transformers
 from torch import Tensor
 
-from harness.checking.call_options import check_options, first_difference
+from harness.checking.call_options import check_options, first_difference, is_plain
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.models.specimen import Specimen
 
 _TOKENIZERS = ("adds_bos", "has_no_bos", "pads_with_bos", "pads_left", "adds_eos")
-_TEXTS = ("one", "list_of_one", "ragged", "with_special_token")
-_BOS = (None, True, False)
+# With a tokenizer that adds EOS, the tokens are the question, and `tokens_are_tokenizers` asks it.
+_PROMPTS: dict[str, Any] = {
+    "tokenizer": _TOKENIZERS[:-1],
+    "texts": ("one", "list_of_one", "ragged", "with_special_token"),
+    "prepend_bos": (None, True, False),
+}
 _SIDES = (None, "left", "right")
 
 
@@ -47,6 +51,16 @@ def own_tokens(bridge: Any, texts: Any, prepend_bos: bool | None, side: str | No
     rows = tokenizer([texts] if isinstance(texts, str) else texts, add_special_tokens=False)["input_ids"]
     batch = tokenizer.pad({"input_ids": [bos + row for row in rows]}, padding_side=side, return_tensors="pt")
     return batch["input_ids"], batch["attention_mask"]
+
+
+def recipe_tokens(tokenizer: Any, texts: str, side: str | None) -> tuple[Tensor, Tensor]:
+    """With whatever special tokens the tokenizer adds itself."""
+    batch = tokenizer(texts_of(texts), padding=True, padding_side=side, return_tensors="pt")
+    return batch["input_ids"], batch["attention_mask"]
+
+
+def as_bytes(texts: str | list[str]) -> Tensor:
+    return torch.tensor(list((texts if isinstance(texts, str) else "|".join(texts)).encode()))
 
 
 def tokens_are_tokenizers(
@@ -127,24 +141,30 @@ def strings_generate_as_tokens(
     """Generating from strings gives the tokens, and the text, that generating from their left-padded tokens gives."""
     own = with_tokenizer(bridge, tokenizer)
     options: dict[str, Any] = {"max_new_tokens": 2, "do_sample": False, "stop_at_eos": False}
-    ids, mask = own_tokens(bridge, texts_of(texts), prepend_bos, "left")
-    if decoder or call == "hf_generate":  # These follow the tokenizer's own recipe.
-        batch = own(texts_of(texts), padding=True, padding_side=None if decoder else "left", return_tensors="pt")
-        ids, mask = batch["input_ids"], batch["attention_mask"]
-    if call == "hf_generate":
-        expected = bridge.hf_generate(ids, attention_mask=mask, **options)
-    else:
-        expected = bridge.generate(ids, attention_mask=mask, verbose=False, **options)
-        options |= {"prepend_bos": prepend_bos, "verbose": False}
-    if call == "generate_tokens":
-        return bridge.generate(texts_of(texts), return_type="tokens", **options), expected
+    ids, mask = recipe_tokens(own, texts, None) if decoder else own_tokens(bridge, texts_of(texts), prepend_bos, "left")
+    expected = bridge.generate(ids, attention_mask=mask, verbose=False, output_logits=True, **options)
+    options |= {"prepend_bos": prepend_bos, "verbose": False}
+    if call == "logits":
+        ours = bridge.generate(texts_of(texts), output_logits=True, **options)
+        return torch.stack(ours.logits), torch.stack(expected.logits)
     if call == "generate_stream":
         chunks = bridge.generate_stream(texts_of(texts), max_tokens_per_yield=1, **options)
         ours = list(map("".join, zip(*([chunk] if isinstance(chunk, str) else chunk for chunk in chunks), strict=True)))
     else:
-        ours = getattr(bridge, call)(texts_of(texts), **options)
-    rows = ([ours] if isinstance(ours, str) else ours, own.batch_decode(expected, skip_special_tokens=True))
-    return torch.tensor(list("|".join(rows[0]).encode())), torch.tensor(list("|".join(rows[1]).encode()))
+        ours = bridge.generate(texts_of(texts), **options)
+    return as_bytes(ours), as_bytes(own.batch_decode(expected.sequences, skip_special_tokens=True))
+
+
+def hf_generate_takes_strings(bridge: Any, decoder: bool, tokenizer: str, texts: str) -> tuple[Tensor, Tensor]:
+    """hf_generate on strings has the logits and the text that it has on the tokenizer's tokens and mask."""
+    own = with_tokenizer(bridge, tokenizer)
+    ids, mask = recipe_tokens(own, texts, None if decoder else "left")
+    options = {"max_new_tokens": 1, "do_sample": False, "stop_at_eos": False, "output_logits": True}
+    theirs = bridge.hf_generate(ids, attention_mask=mask, **options)
+    logits = bridge.hf_generate(texts_of(texts), return_type="tokens", **options).logits[0]
+    text = as_bytes(bridge.hf_generate(texts_of(texts), **options))
+    expected = as_bytes(own.batch_decode(theirs.sequences, skip_special_tokens=True))
+    return first_difference({"logits": logits, "text": text}, {"logits": theirs.logits[0], "text": expected})
 
 
 def padding_side_finds_mask(bridge: Any, tokenizer: str, side: str, call: str) -> tuple[Tensor, Tensor]:
@@ -190,37 +210,43 @@ def _keeping_tokenizer(bridge: Any) -> Iterator[None]:
         vars(bridge.cfg).update(settings)
 
 
-def _check_model_calls(specimen: Specimen, check: Check) -> None:
-    # With a tokenizer that adds EOS, the tokens are the question, and `tokens_are_tokenizers` asks it.
-    options: dict[str, Any] = {"tokenizer": _TOKENIZERS[:-1], "texts": _TEXTS, "prepend_bos": _BOS}
+def _check_tokens(specimen: Specimen, check: Check) -> None:
+    kinds: dict[str, Any] = {"tokenizer": _TOKENIZERS, "prepend_bos": (True, False, None)}
+    check_options(specimen, check, tokens_are_tokenizers, kinds | {"padding_side": _SIDES}, texts="one")
+    for texts in ("ragged", "with_special_token"):
+        sides = {"tokenizer": _TOKENIZERS, "prepend_bos": (True, False), "padding_side": ("right", "left")}
+        check_options(specimen, check, tokens_are_tokenizers, sides, exhaustive=True, texts=texts)
+    check_options(specimen, check, conversions_are_tokenizers, kinds)
+    cuts = {"tokenizer": ("adds_bos", "has_no_bos", "adds_eos"), "prepend_bos": (True, False)}
+    check_options(specimen, check, long_text_is_cut_at_context, cuts, exhaustive=True)
+
+
+def _check_generation(specimen: Specimen, check: Check) -> None:
     decoder = specimen.has_decoder
-    calls = ("forward", "run_with_cache", "run_with_hooks") + (() if decoder else ("loss", "input_to_embed"))
-    running = options | {"padding_side": _SIDES, "call": calls}
-    check_options(specimen, check, strings_run_as_tokens, running, decoder=decoder)
-    if specimen.head and specimen.adapter.supports_generation and hasattr(specimen.hf, "generate"):
-        generating = options | {"call": ("generate_tokens", "generate", "generate_stream", "hf_generate")}
-        check_options(specimen, check, strings_generate_as_tokens, generating, decoder=decoder)
-        if not decoder:
-            sides = {"side": ("left", "right"), "call": ("loss", "generate", "generate_stream")}
-            check_options(specimen, check, padding_side_finds_mask, {"tokenizer": _TOKENIZERS[:3]} | sides)
-            check(stop_string_ends_generation)
+    calls = _PROMPTS | {"call": ("logits", "generate", "generate_stream")}
+    check_options(specimen, check, strings_generate_as_tokens, calls, decoder=decoder)
+    prompts = {"tokenizer": ("adds_bos", "pads_with_bos"), "texts": ("one", "ragged")}
+    check_options(specimen, check, hf_generate_takes_strings, prompts, exhaustive=True, decoder=decoder)
+    if not decoder:
+        sides = {"side": ("left", "right"), "call": ("loss", "generate", "generate_stream")}
+        check_options(specimen, check, padding_side_finds_mask, {"tokenizer": _TOKENIZERS[:3]} | sides)
+        check(stop_string_ends_generation)
 
 
-@claim(modes=["raw"], needs=["hf_parity"])
+@claim(modes=["raw"], needs=["hf_parity"], cases="few")
 def test_strings(specimen: Specimen, check: Check) -> None:
     """Strings give what the tokenizer's own tokens give, under prepend_bos and padding_side,
     through every call that takes them."""
     if specimen.x.is_floating_point():
         check.skip("the model's input is not text")
-    bridge = specimen.bridge
-    options: dict[str, Any] = {"tokenizer": _TOKENIZERS, "prepend_bos": _BOS}
-    if bridge.tokenizer is None:
-        with _keeping_tokenizer(bridge):
+    bridge, decoder, plain = specimen.bridge, specimen.has_decoder, is_plain(specimen.case)
+    with _keeping_tokenizer(bridge):
+        if plain and bridge.tokenizer is None:
             check(first_tokenizer_adds_one_bos)
-    with _keeping_tokenizer(bridge):
-        check_options(specimen, check, long_text_is_cut_at_context, options | {"prepend_bos": (True, False)})
-    with _keeping_tokenizer(bridge):
-        padding = options | {"texts": _TEXTS, "padding_side": _SIDES}
-        check_options(specimen, check, tokens_are_tokenizers, padding, at_least=12)
-        check_options(specimen, check, conversions_are_tokenizers, options)
-        _check_model_calls(specimen, check)
+        calls = ("forward", "run_with_cache", "run_with_hooks") + (() if decoder else ("loss", "input_to_embed"))
+        running = _PROMPTS | {"padding_side": _SIDES, "call": calls}
+        check_options(specimen, check, strings_run_as_tokens, running, decoder=decoder)
+        if plain and specimen.head and specimen.adapter.supports_generation and hasattr(specimen.hf, "generate"):
+            _check_generation(specimen, check)
+        if plain:
+            _check_tokens(specimen, check)
