@@ -245,6 +245,19 @@ def drawn_steps(seed: int, count: int) -> list[Step]:
     return [step for walked in machines[1:] for step in walked.steps][:count]  # The first is always the simplest.
 
 
+COPYING: list[Step] = [
+    ("add_hook", "in", "permanent"),
+    ("set_gate", "use_hook_mlp_in", True, False),
+    ("add_hook", "use_hook_mlp_in", "by_name"),
+    ("change_a_copy",),
+    ("switch_to_a_copy",),
+    ("add_hook", "out", "by_name"),
+    ("set_gate", "use_hook_mlp_in", False, True),
+    ("reset_hooks", "reset_hooks", "both", True, False),
+]
+"""A deep copy costs as much as ten other calls, so these are not drawn."""
+
+
 def tour(shut_on_cfg: bool) -> list[Step]:
     """The basic promises, which every case checks whatever is drawn."""
     steps: list[Step] = [("add_hook", "use_hook_mlp_in", "by_name")]

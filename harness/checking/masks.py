@@ -22,8 +22,8 @@ SHORTEST = 4  # A gap needs a token on each side, and a loss needs two neighbour
 def real_tokens(ids: Tensor, kind: str) -> Tensor:
     """Which tokens a mask of this kind keeps. It pads the even rows, or all if they share one."""
     real = torch.ones_like(ids, dtype=torch.bool)
-    hidden = {"none": slice(0), "left": slice(2), "gap": slice(1, 2), "float": slice(1), "shared": slice(1)}
-    real[:: 1 if kind == "shared" else 2, hidden.get(kind, slice(-2, None))] = False
+    hidden = {"none": slice(0), "left": slice(2), "right": slice(-2, None), "float": slice(1), "shared": slice(1)}
+    real[:: 1 if kind == "shared" else 2, hidden.get(kind, slice(1, 2))] = False  # The other kinds have a gap.
     return real
 
 
@@ -42,7 +42,8 @@ def hf_arguments(hf: Any, ids: Tensor, kind: str) -> dict[str, Tensor]:
     if kind == "none" or kind.endswith("4d"):
         return mask_argument(ids, "none" if kind == "none" else "additive_4d")
     mask = real_tokens(ids, kind).long()
-    derives_positions = any(hasattr(part, "get_rope_index") for part in (hf, *hf.children()))
+    own_ways = ("get_rope_index", "create_position_ids_from_input_ids")
+    derives_positions = any(hasattr(type(part), way) for part in hf.modules() for way in own_ways)
     if kind == "right" or derives_positions or "position_ids" not in inspect.signature(hf.forward).parameters:
         return {"attention_mask": mask}
     return {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
@@ -65,8 +66,11 @@ def _hf_reads(models: Callable[[], list[Any]], ids: Tensor, kind: str) -> bool:
 
 def _boolean_kind(specimen: Specimen) -> str:
     """In most models True keeps a key. In a few, such as MPT, it blocks one."""
-    objection = hf_alone(partial(_hf_reads, lambda: [specimen.hf], specimen.text, "blocking_4d"), "True keeps")
-    return "keeping_4d" if objection() else "blocking_4d"
+
+    def reads(kind: str) -> bool:
+        return not hf_alone(partial(_hf_reads, lambda: [specimen.hf], specimen.text, kind), "it does not")()
+
+    return "blocking_4d" if reads("blocking_4d") and not reads("keeping_4d") else "keeping_4d"
 
 
 def sound_masks(specimen: Specimen, check: Check, kinds: Sequence[str]) -> list[str]:
@@ -75,7 +79,7 @@ def sound_masks(specimen: Specimen, check: Check, kinds: Sequence[str]) -> list[
     for kind in kinds:
         kind = _boolean_kind(specimen) if kind == "boolean_4d" else kind
         reads = partial(_hf_reads, lambda: specimen.kernels, specimen.text, kind)
-        excuse = hf_alone(reads, f"HF itself has no one answer under a {kind} mask")
+        excuse = hf_alone(reads, f"with mask={kind}, HF itself has no one answer")
         if check(masked_pass_is_hfs, mask=kind, where=f"mask={kind}", unless=excuse):
             sound.append(kind)
     return sound

@@ -3,12 +3,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.checking.call_options import check_options, first_difference
+from harness.checking.call_options import check_options, differ, first_difference, is_plain
 from harness.checking.checks import Check
 from harness.checking.claims import claim
-from harness.checking.hooks import by_kind
+from harness.core.outcomes import without_layers
 from harness.models.specimen import Specimen
-from harness.models.tolerance import agree
 
 Axes = dict[str, int | None]  # Each hook's position axis; None where tokens are flattened into the batch.
 
@@ -23,9 +22,10 @@ def inputs(x: Tensor, kw: dict[str, Any], batch: int, length: int) -> tuple[Tens
     return first, ({"decoder_input_ids": ids} if "decoder_input_ids" in kw else {})
 
 
-def cached(bridge: Any, x: Tensor, kw: dict[str, Any], length: int, options: dict[str, Any]) -> dict[str, Tensor]:
-    first, rest = inputs(x, kw, 2, length)
-    cache = bridge.run_with_cache(first, **rest, **options)[1]
+def cached(
+    bridge: Any, x: Tensor, kw: dict[str, Any], length: int, options: dict[str, Any], call: str = "run_with_cache"
+) -> dict[str, Tensor]:
+    cache = cache_through(bridge, call, *inputs(x, kw, 2, length), **options)
     return {name: value for name, value in cache.items() if torch.is_tensor(value)}
 
 
@@ -39,6 +39,12 @@ def pos_slice_cuts_positions(
     """pos_slice cuts the axis that grows with the input. It leaves tokens whole that are flattened into the batch."""
     whole, part = (cached(bridge, x, kw, 5, {"names_filter": name, "pos_slice": s})[name] for s in (None, (1, 3)))
     return first_difference({name: part}, {name: cut(whole, axis, [1, 2])})
+
+
+def caching_hooks_hold(bridge: Any, x: Tensor, kw: dict[str, Any], name: str) -> tuple[Tensor, Tensor]:
+    """What run_with_cache holds at a hook, get_caching_hooks holds too."""
+    ours = cached(bridge, x, kw, 5, {"names_filter": name}, "get_caching_hooks")
+    return first_difference({name: ours.get(name, [])}, {name: cached(bridge, x, kw, 5, {"names_filter": name})[name]})
 
 
 def cache_through(bridge: Any, call: str, x: Tensor, kw: dict[str, Any], **options: Any) -> Any:
@@ -159,21 +165,34 @@ def _position_axes(short: dict[str, Tensor], long: dict[str, Tensor]) -> Axes:
 def _check_each_hooks_axis(specimen: Specimen, check: Check) -> Axes:
     """Return the position axes of the hooks that pos_slice cuts rightly."""
     points = specimen.bridge.hook_dict
-    short, long, part = (
-        check.run(cached, length=length, options=options)
-        for length, options in ((5, {}), (6, {}), (5, {"pos_slice": (1, 3)}))
+    short, long, part, hooked = (
+        check.run(cached, length=length, options=options, call=call)
+        for length, options, call in (
+            (5, {}, "run_with_cache"),
+            (6, {}, "run_with_cache"),
+            (5, {"pos_slice": (1, 3)}, "run_with_cache"),
+            (5, {}, "get_caching_hooks"),
+        )
     )
     axes = {name: axis for name, axis in _position_axes(short, long).items() if points[name].name == name}
-    wrong = [
-        name
-        for name, axis in axes.items()
-        if name not in part or not agree(*first_difference({name: part[name]}, {name: cut(short[name], axis, [1, 2])}))
-    ]
-    # The hooks of one component share a layout, so one speaks for them all.
-    for component in by_kind(list({name.rpartition(".")[0]: None for name in wrong})).values():
-        name = next(name for name in wrong if name.rpartition(".")[0] == component[0])
+
+    def lacks(cache: dict[str, Tensor], name: str, expected: Tensor) -> bool:
+        return differ(*first_difference({name: cache.get(name, [])}, {name: expected}))
+
+    if axes:
+        check.passed()
+    miscut = [name for name, axis in axes.items() if lacks(part, name, cut(short[name], axis, [1, 2]))]
+    missed = [name for name in axes if lacks(hooked, name, short[name])]
+    for name in _one_per_component(miscut):
         check(pos_slice_cuts_positions, name=name, axis=axes[name], where=name)
-    return {name: axis for name, axis in axes.items() if name not in wrong and len(short[name]) == 2}
+    for name in _one_per_component(missed):
+        check(caching_hooks_hold, name=name, where=name)
+    return {name: axis for name, axis in axes.items() if name not in miscut + missed and len(short[name]) == 2}
+
+
+def _one_per_component(hooks: list[str]) -> list[str]:
+    """The hooks of a component share a layout, in every layer, so the first speaks for them all."""
+    return list({without_layers(name).rpartition(".")[0]: name for name in reversed(hooks)}.values())
 
 
 @claim(modes=["raw"], needs=["hf_parity"], cases="few")
@@ -182,6 +201,8 @@ def test_cache_options(specimen: Specimen, check: Check) -> None:
     through every call that takes them."""
     check.require_cache()
     sound = _check_each_hooks_axis(specimen, check)
+    if not is_plain(specimen.case) and sound:  # What follows is the same code whatever the model.
+        return
     stream = [name for name in sound if name.partition(".")[0].endswith("blocks") and name.count(".") == 2]
     stream = [name for name in stream if name.endswith(("hook_in", "hook_out"))]
     has_positions = bool(stream)

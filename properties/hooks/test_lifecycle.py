@@ -2,15 +2,16 @@ import bisect
 import contextlib
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.checking.call_options import differ, ending, first_difference, trial
+from harness.checking.call_options import differ, ending, first_difference, is_plain, trial
 from harness.checking.checks import Check
 from harness.checking.claims import claim
-from harness.checking.hook_model import GATED, RUNS, HookModel, Step, drawn_steps, tour
+from harness.checking.hook_model import COPYING, GATED, RUNS, HookModel, Step, drawn_steps, tour
 from harness.models.specimen import Specimen
 
 _DRAWN_STEPS = 15
@@ -117,7 +118,7 @@ def _check_steps(specimen: Specimen, check: Check, new_model: Callable[[], HookM
         needed = shrunk(steps, symptom)
         place = " ".join("=".join(map(str, step[:2])) for step in needed)
         check(bridge_follows_model, where=place, **script(needed))
-        steps = [step for step in steps if step[:2] != needed[-1][:2]]  # So that one fault does not hide the next.
+        steps = [step for step in steps if step not in needed]  # So that one fault does not hide the next.
 
 
 def shrunk(steps: list[Step], symptom: Callable[[list[Step]], object]) -> list[Step]:
@@ -137,7 +138,8 @@ def test_lifecycle(specimen: Specimen, check: Check) -> None:
     check.require_cache()
     points = _points(specimen, check)
     supported = frozenset(kind for kind, call in RUNS.items() if kind == "cache" or check.holds(runs, call=call))
-    source = specimen.random("lifecycle")
-    steps = tour(source.random() < 0.5) + drawn_steps(specimen.case.weight_seed, _DRAWN_STEPS)
-    steps.insert(source.randrange(len(steps)), (source.choice(["change_a_copy", "switch_to_a_copy"]),))
-    _check_steps(specimen, check, lambda: HookModel(points, supported, specimen.case.dtype), steps)
+    new_model = partial(HookModel, points, supported, specimen.case.dtype)
+    steps = tour(specimen.random("lifecycle").random() < 0.5) + drawn_steps(specimen.case.weight_seed, _DRAWN_STEPS)
+    _check_steps(specimen, check, new_model, steps)
+    if is_plain(specimen.case):
+        _check_steps(specimen, check, new_model, COPYING)

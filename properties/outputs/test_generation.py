@@ -93,6 +93,14 @@ def sampling_options(sampling: str, call: str) -> tuple[dict[str, Any], dict[str
     return ours, theirs
 
 
+class EndsWith(transformers.StoppingCriteria):
+    def __init__(self, token: int) -> None:
+        self.token = token
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        return input_ids[:, -1] == self.token
+
+
 def tokens_are_hfs(
     bridge: Any, hf: Any, text: Tensor, call: str, sampling: str, stop: str, mask: str, cached: bool
 ) -> tuple[Tensor, Tensor]:
@@ -104,20 +112,21 @@ def tokens_are_hfs(
     ours, theirs = sampling_options(sampling, call)
     ours |= {"max_new_tokens": 3, "stop_at_eos": stop != "never", "use_past_kv_cache": cached}
     ours |= {} if mask == "none" else {"attention_mask": real}
+    ours |= {"max_tokens_per_yield": 2} if call == "generate_stream" else {}
     expected = hf_generates(hf, ids, real, **theirs).sequences
     start, last = expected.shape[1] - 3, int(expected[0, -2])
     if stop != "never":  # A token that the first row does reach.
         ending: dict[str, Any] = {"eos_token_id": last if stop == "one_row" else [2, last]}
         if stop == "criterion":
-            ending = {"eos_token_id": 2, "stopping_criteria": [transformers.EosTokenCriteria(last)]}
-        ours |= ending | ({"pad_token_id": 2} if call == "hf_generate" else {})
-        expected = hf_generates(hf, ids, real, pad_token_id=2, **theirs, **ending).sequences
+            ending = {"eos_token_id": 2, "stopping_criteria": [EndsWith(last)]}
+        ours |= ending
+        expected = hf_generates(hf, ids, real, **theirs, **ending).sequences
     if not hf.config.is_encoder_decoder:
         expected[:, :start] = ids
     torch.manual_seed(0)
-    if call == "generate_stream":
-        return torch.cat(list(bridge.generate_stream(ids, max_tokens_per_yield=2, verbose=False, **ours)), 1), expected
-    return getattr(bridge, call)(ids, **ours, **{"verbose": False} if call == "generate" else {}), expected
+    result = getattr(bridge, call)(ids, **ours | ({} if call == "hf_generate" else {"verbose": False}))
+    result = torch.cat(list(result), 1) if call == "generate_stream" else result
+    return result.where(result != 0, 2), expected.where(expected != 0, 2)  # A finished row may hold pads or EOS.
 
 
 def padding_is_not_penalised(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor, Tensor]:
@@ -196,18 +205,32 @@ def _hf_media_is_consistent(specimen: Specimen) -> bool:
     return all(agree_easily(torch.stack(run.logits), torch.stack(runs[0].logits)) for run in runs)
 
 
+def _hf_continues(specimen: Specimen) -> bool:
+    text = specimen.text
+    for hf in specimen.kernels:
+        first = hf(text[:, :-1], use_cache=True)
+        past = {name: first[name] for name in ("past_key_values", "cache_params") if name in first}
+        if not agree_easily(output(hf, text[:, -1:], past), output(hf, text, {})[:, -1:]):
+            return False
+    return True
+
+
 def _check_text(specimen: Specimen, check: Check) -> None:
     consistent = functools.cache(functools.partial(_hf_is_consistent, specimen))
 
     def excuse(row: Row) -> Excuse:
-        return hf_alone(lambda: consistent(row.get("mask", "none")), "HF's own decoding differs from its unpadded pass")
+        mask = row.get("mask", "none")
+        return hf_alone(lambda: consistent(mask), f"with mask={mask}, HF's own decoding differs from its unpadded pass")
 
     def vary(probe: Probe, options: Options, **fixed: Any) -> None:
         check_options(specimen, check, probe, options, unless=excuse, **fixed)
 
-    vary(steps_have_hfs_logits, {"cached": (True, False), "mask": _MASKS}, prompt="tokens")
+    masks = _MASKS[:-1] if specimen.has_decoder else _MASKS  # HF's generate() cannot give an encoder positions.
+    vary(steps_have_hfs_logits, {"cached": (True, False), "mask": masks}, prompt="tokens")
     if not specimen.has_decoder and getattr(specimen.adapter, "supports_kv_cache", True):
-        check(returned_past_continues, unless=excuse({}))
+        check(
+            returned_past_continues, unless=hf_alone(lambda: _hf_continues(specimen), "HF's own past does not continue")
+        )
     if not is_plain(specimen.case):  # What follows is the loop around the model.
         return
     loop: dict[str, Any] = {"call": _CALLS, "cached": (True, False), "mask": _MASKS[:2], "stop": _STOPS}

@@ -1,12 +1,13 @@
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.checking.call_options import check_options, first_difference
+from harness.checking.call_options import Row, check_options, first_difference
 from harness.checking.checks import Check
 from harness.checking.claims import claim
-from harness.checking.excuses import hf_alone
+from harness.checking.excuses import Excuse, hf_alone
 from harness.checking.masks import SHORTEST, hf_arguments, mask_argument, real_tokens, sound_masks
 from harness.models.specimen import Specimen
 from harness.models.standalone import output
@@ -55,7 +56,7 @@ def decoder_loss_is_hfs(
 ) -> tuple[Tensor, Tensor]:
     """In an encoder-decoder, the loss is HF's on the same labels, and they are not shifted again."""
     given = mask_argument(x, mask) | {"labels": labels_for(targets, labels)}
-    theirs = hf(x, **given)
+    theirs = hf(x, **given | hf_arguments(hf, x, mask))
     expected = cross_entropy(theirs.logits, given["labels"], True) if per_token else theirs.loss
     return loss_through(bridge, call, x, loss_per_token=per_token, **given), expected
 
@@ -72,18 +73,20 @@ def other_returns_are_hfs(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor, T
     return first_difference(actual, {"with labels": logits, "none": True, "one row": one_row})
 
 
+def _hf_rejects_labels(specimen: Specimen, x: Tensor, targets: Tensor, row: Row) -> Excuse:
+    def runs() -> bool:
+        given = mask_argument(x, row["mask"]) | {"labels": labels_for(targets, row["labels"])}
+        return row["labels"] == "none" or specimen.hf(x, **given) is not None
+
+    return hf_alone(runs, "HF does not take these labels with this mask")
+
+
 def _check_encoder_decoder(specimen: Specimen, check: Check) -> None:
     x, targets = specimen.x if specimen.x.is_floating_point() else specimen.text, specimen.kw["decoder_input_ids"]
     masks = ["none"] if x.is_floating_point() else ["none", "left", "gap"]
     options = {"mask": masks, "labels": ("other", "some_ignored"), "per_token": (False, True), "call": _CALLS}
 
-    def hf_has_loss(row: dict[str, Any]) -> bool:
-        labels = labels_for(targets, row["labels"])
-        return specimen.hf(x, labels=labels, **mask_argument(x, row["mask"])).loss.isfinite()
-
-    def excuse(row: dict[str, Any]) -> Any:
-        return hf_alone(lambda: hf_has_loss(row), "HF has no loss for these labels")
-
+    excuse = partial(_hf_rejects_labels, specimen, x, targets)
     check_options(specimen, check, decoder_loss_is_hfs, options, unless=excuse, x=x, targets=targets)
 
 
@@ -102,5 +105,6 @@ def test_loss(specimen: Specimen, check: Check) -> None:
         "per_token": (False, True),
         "call": (*_CALLS, "loss_fn"),
     }
-    check_options(specimen, check, loss_is_hfs, options)
+    excuse = partial(_hf_rejects_labels, specimen, specimen.text, specimen.text)
+    check_options(specimen, check, loss_is_hfs, options, unless=excuse)
     check(other_returns_are_hfs)

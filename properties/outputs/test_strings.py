@@ -190,7 +190,8 @@ def stop_string_ends_generation(bridge: Any) -> tuple[Tensor, Tensor]:
     ids = own_tokens(bridge, "fad", True, None)[0]
     free = bridge.generate(ids, **options)
     pieces = own.convert_ids_to_tokens(free[0, ids.shape[1] :])
-    steps, letter = next(((n + 1, p) for n, p in enumerate(pieces) if p and p.isalpha()), (3, "fadfad"))
+    letter = next((piece for piece in pieces if piece and piece.isalpha()), "fadfad")
+    steps = next((n + 1 for n, piece in enumerate(pieces) if letter in (piece or "")), 3)
     ours, prompt = bridge.generate(
         "fad", stop_strings=letter, return_type="tokens", return_input_tokens=True, **options
     )
