@@ -117,6 +117,20 @@ class FailedRunLeaksHooks:
             raise
 
 
+class ClaimsToBeLikeOthers(Llama):
+    """It makes TL refuse what TL rightly refuses on MPT, RWKV and BERT."""
+
+    alibi_from_column_index = True
+    supports_batched_generation = False
+    supports_causal_loss = False
+
+
+@bridge_of(shipped.MambaArchitectureAdapter)
+class StateReadsLeftPadding:
+    def generate(self, input, attention_mask=None, **options):
+        return super().generate(input, **options)
+
+
 PLANTED = [
     ("partial_forward", LLAMA, ResumesWithoutMaskPositions, ""),
     ("partial_forward", LLAMA, StopsBeforeLastBlock, ""),
