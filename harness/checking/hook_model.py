@@ -55,7 +55,7 @@ class Hook:
 class HookModel:
     points: dict[str, str]  # "in", "out" or a gate -> the name of a hook that fires once in a pass.
     runs: frozenset[str] = frozenset()  # Those of the partial runs that the model supports.
-    dtype: str = "float32"
+    dtype: str | None = "float32"  # None if the model cannot be cast.
     hooks: list[Hook] = field(default_factory=list)
     open_gates: set[str] = field(default_factory=set)
     contexts: list[Hook] = field(default_factory=list)
@@ -83,12 +83,13 @@ class HookModel:
     def add_hook(self, point: str, how: str) -> str | None:
         if point not in self.points:
             return None
-        options: dict[str, Any] = {
+        ways: dict[str, dict[str, Any]] = {
             "backward": {"dir": "bwd"},
             "prepended": {"prepend": True},
             "at_level": {"level": _LEVEL},
             "permanent_at_level": {"level": _LEVEL, "is_permanent": True},
-        }.get(how, {})
+        }
+        options = ways.get(how, {})
         hook = self._new(
             point, direction=options.get("dir", "fwd"), permanent="permanent" in how, level=options.get("level")
         )
@@ -109,7 +110,8 @@ class HookModel:
         self.hooks = [hook for hook in self.hooks if not goes(hook)]
         options = [f"direction={direction!r}"] * (direction != "both")
         options += ["including_permanent=True"] * including_permanent + [f"level={_LEVEL}"] * by_level
-        return f"bridge.{method}({', '.join(options)})"
+        line = f"bridge.{method}({', '.join(options)})"
+        return f"{line}; notes_are_gone(bridge)" if method == "reset_hooks" else line
 
     def set_gate(self, gate: str, value: bool, on_cfg: bool) -> str | None:
         if gate not in self.points:
@@ -147,8 +149,10 @@ class HookModel:
         needs = {"hook_raises_before_stop": "stop", "bad_stop_after_start": "resume"}.get(kind, "cache")
         return f"fails(lambda: {_FAILURES[kind].format(at=repr(self.points['out']))})" if needs in self.runs else None
 
-    def cast(self, by_method: bool) -> str:
+    def cast(self, by_method: bool) -> str | None:
         """There and back, which loses no bit."""
+        if self.dtype is None:
+            return None
         there = "bridge.double()" if by_method else "bridge.to(torch.float64)"
         return (
             f"{there}; dtypes_are(bridge, torch.float64); dtypes_are(bridge.to(torch.{self.dtype}), torch.{self.dtype})"
@@ -226,12 +230,12 @@ class Calls(RuleBasedStateMachine):
 @cache
 def drawn_steps(seed: int, count: int) -> list[Step]:
     """Several short walks end to end, because Hypothesis leaves some rules out of each."""
-    machines: list[Calls] = []
+    walks: list[list[Step]] = []
 
     @hypothesis.seed(seed)
-    def machine() -> Calls:
-        machines.append(Calls())
-        return machines[-1]
+    class Recorded(Calls):
+        def teardown(self) -> None:
+            walks.append(self.steps)
 
     settings = hypothesis.settings(
         max_examples=5,
@@ -241,8 +245,8 @@ def drawn_steps(seed: int, count: int) -> list[Step]:
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    run_state_machine_as_test(machine, settings=settings)  # type: ignore[no-untyped-call]
-    return [step for walked in machines[1:] for step in walked.steps][:count]  # The first is always the simplest.
+    run_state_machine_as_test(Recorded, settings=settings)
+    return [step for walk in walks[1:] for step in walk][:count]  # The first is always the simplest.
 
 
 COPYING: list[Step] = [

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.checking.call_options import check_options, differ, first_difference, is_plain
+from harness.checking.call_options import Options, check_options, differ, first_difference, is_plain
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.core.outcomes import without_layers
@@ -39,6 +39,11 @@ def pos_slice_cuts_positions(
     """pos_slice cuts the axis that grows with the input. It leaves tokens whole that are flattened into the batch."""
     whole, part = (cached(bridge, x, kw, 5, {"names_filter": name, "pos_slice": s})[name] for s in (None, (1, 3)))
     return first_difference({name: part}, {name: cut(whole, axis, [1, 2])})
+
+
+def any_position_can_be_picked(bridge: Any, x: Tensor, kw: dict[str, Any]) -> tuple[float, float]:
+    """A full cache can be cut to a position of the input by its index."""
+    return float(bool(cached(bridge, x, kw, 5, {"pos_slice": 4}))), 1.0
 
 
 def caching_hooks_hold(bridge: Any, x: Tensor, kw: dict[str, Any], name: str) -> tuple[Tensor, Tensor]:
@@ -214,9 +219,12 @@ def test_cache_options(specimen: Specimen, check: Check) -> None:
     patterns = [name for name in sound if name.endswith("hook_pattern")]
     others = specimen.random("hooks").sample(list(sound), min(3, len(sound)))
     axes = {name: sound[name] for name in [stream[-1], *patterns[:1], *others]}
-    options = {
+    filters = ["list", "string", "predicate", "aliases"]
+    if not has_positions or check(any_position_can_be_picked):
+        filters.append("none")
+    options: Options = {
         "call": _CALLS,
-        "names_filter": ("list", "string", "predicate", "aliases", "none"),
+        "names_filter": filters,
         "pos_slice": _SLICES if has_positions else _SLICES[:1],
         "remove_batch_dim": (False, True),
     }

@@ -35,6 +35,10 @@ def dtypes_are(bridge: Any, dtype: torch.dtype) -> None:
     assert {bridge.cfg.dtype, *weights} == {dtype}, "a cast missed cfg.dtype or a weight"
 
 
+def notes_are_gone(bridge: Any) -> None:
+    assert not any(point.ctx for point in bridge.hook_points()), "reset_hooks left a hook's ctx"
+
+
 def bridge_follows_model(
     new_bridge: Any,
     x: Tensor,
@@ -47,11 +51,16 @@ def bridge_follows_model(
     fired: list[tuple[str, int]] = []
 
     def hook(tag: int) -> Any:
-        return lambda value, hook: fired.append((hook.name, tag))
+        def note(value: Tensor, hook: Any) -> None:
+            hook.ctx["tag"] = tag
+            fired.append((hook.name, tag))
+
+        return note
 
     other = x.flip(-1) if x.is_floating_point() or not kw else x  # What a call leaves behind shows on another input.
     names = {"bridge": new_bridge(), "other": other, "kw": kw, "contexts": []}
-    names |= {"hook": hook, "fails": fails, "stumble": stumble, "dtypes_are": dtypes_are, "copy": copy, "torch": torch}
+    names |= {"copy": copy, "torch": torch}
+    names |= {helper.__name__: helper for helper in (hook, fails, stumble, dtypes_are, notes_are_gone)}
     for call, state in zip(calls, states, strict=True):
         exec(call, names)
         bridge = names["bridge"]
@@ -63,6 +72,7 @@ def bridge_follows_model(
                 seen[key] = [tag for place, tag in fired if place == name]
             elif what == "listed":
                 seen[key] = [len(bridge.list_hooks(name, dir=way).get(name, [])) for way in ("fwd", "bwd")]
+                assert bridge.get_hook_point(name).has_hooks() == any(seen[key]), "has_hooks and list_hooks differ"
             else:
                 seen[key] = [getattr(bridge.cfg, key)]
         actual, expected = first_difference(seen, state | {"output": hf_logits})
@@ -138,7 +148,10 @@ def test_lifecycle(specimen: Specimen, check: Check) -> None:
     check.require_cache()
     points = _points(specimen, check)
     supported = frozenset(kind for kind, call in RUNS.items() if kind == "cache" or check.holds(runs, call=call))
-    new_model = partial(HookModel, points, supported, specimen.case.dtype)
+    castable = not any(buffer.is_complex() for buffer in specimen.hf.buffers())
+    if not castable:
+        check.note("a cast drops the imaginary part of HF's own complex buffers")
+    new_model = partial(HookModel, points, supported, specimen.case.dtype if castable else None)
     steps = tour(specimen.random("lifecycle").random() < 0.5) + drawn_steps(specimen.case.weight_seed, _DRAWN_STEPS)
     _check_steps(specimen, check, new_model, steps)
     if is_plain(specimen.case):

@@ -44,8 +44,8 @@ def left_padded(ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
 def hf_generates(hf: Any, x: Tensor, mask: Tensor | None, **options: Any) -> Any:
     if mask is not None and not hf.config.is_encoder_decoder:
         x, mask = left_padded(x, mask)
-    defaults = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None, "pad_token_id": 0, "use_cache": True}
-    defaults |= {"output_logits": True, "return_dict_in_generate": True, "attention_mask": mask}
+    defaults: dict[str, Any] = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    defaults |= {"use_cache": True, "output_logits": True, "return_dict_in_generate": True, "attention_mask": mask}
     torch.manual_seed(0)
     return transformers.GenerationMixin.generate(hf, x, **defaults | options)  # Whisper's own would add a prompt.
 
@@ -64,6 +64,14 @@ def steps_have_hfs_logits(
     return torch.stack(ours.logits), torch.stack(hf_generates(hf, ids, real).logits)
 
 
+def first_step_follows_last_real_token(bridge: Any, hf: Any, text: Tensor, cached: bool) -> tuple[Tensor, Tensor]:
+    """Even a model that cannot ignore right padding starts from the logits at the prompt's last real token."""
+    ids, real = prompts(text[:1], "right")
+    options = {"do_sample": False, "stop_at_eos": False, "verbose": False, "output_logits": True}
+    ours = bridge.generate(ids, attention_mask=real, max_new_tokens=1, use_past_kv_cache=cached, **options)
+    return ours.logits[0], output(hf, ids, {"attention_mask": real})[real.bool()][-1:]
+
+
 def media_steps_have_hfs_logits(
     bridge: Any, hf: Any, x: Tensor, kw: dict[str, Any], cached: bool
 ) -> tuple[Tensor, Tensor]:
@@ -77,13 +85,14 @@ def media_steps_have_hfs_logits(
 
 def sampling_options(sampling: str, call: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """As TL takes them, and as HF does."""
-    ours: dict[str, Any] = {"do_sample": sampling != "greedy"} | {
+    ways: dict[str, dict[str, Any]] = {
         "temperature": {"temperature": 0.3},
         "top_k": {"top_k": 3},
         "top_p": {"top_p": 0.3, "temperature": 0.7},
         "top_k_and_p": {"top_k": 9, "top_p": 0.2},
         "penalties": {"repetition_penalty": 0.2, "temperature": 0.5},
-    }.get(sampling, {})
+    }
+    ours = {"do_sample": sampling != "greedy", **ways.get(sampling, {})}
     if call == "hf_generate":
         return ours, dict(ours)
     theirs = ({"top_k": 0} if ours["do_sample"] else {}) | ours
@@ -228,9 +237,8 @@ def _check_text(specimen: Specimen, check: Check) -> None:
     masks = _MASKS[:-1] if specimen.has_decoder else _MASKS  # HF's generate() cannot give an encoder positions.
     vary(steps_have_hfs_logits, {"cached": (True, False), "mask": masks}, prompt="tokens")
     if not specimen.has_decoder and getattr(specimen.adapter, "supports_kv_cache", True):
-        check(
-            returned_past_continues, unless=hf_alone(lambda: _hf_continues(specimen), "HF's own past does not continue")
-        )
+        continues = hf_alone(lambda: _hf_continues(specimen), "HF's own past does not continue its pass")
+        check(returned_past_continues, unless=continues)
     if not is_plain(specimen.case):  # What follows is the loop around the model.
         return
     loop: dict[str, Any] = {"call": _CALLS, "cached": (True, False), "mask": _MASKS[:2], "stop": _STOPS}
@@ -242,6 +250,7 @@ def _check_text(specimen: Specimen, check: Check) -> None:
         return
     forms = {"prompt": ("tokens", "embeddings", "positions"), "mask": _MASKS[:2]}
     vary(steps_have_hfs_logits, forms, exhaustive=True, cached=True)
+    check_options(specimen, check, first_step_follows_last_real_token, {"cached": (True, False)})
     check(padding_is_not_penalised, unless=excuse({"mask": "left"}))
     if stack := hf_stack(specimen):
         vary(returned_cache_is_hfs, {"mask": _MASKS[:2]}, stack=stack)

@@ -80,7 +80,7 @@ def missing_layer_is_an_error(bridge: Any, x: Tensor, kw: dict[str, Any], layer:
 def embeddings_give_hfs_output(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor, Tensor]:
     """A float input is HF's inputs_embeds."""
     embeddings = hf.get_input_embeddings()(text)
-    return bridge(embeddings.clone()), output(hf, None, {"inputs_embeds": embeddings})
+    return bridge(embeddings.clone()), hf(inputs_embeds=embeddings)[0]
 
 
 def _check_resuming(specimen: Specimen, check: Check, masks: list[str]) -> None:
@@ -111,7 +111,7 @@ def test_partial_forward(specimen: Specimen, check: Check) -> None:
             check(missing_layer_is_an_error, layer=layer)
     if raw and has_text and hasattr(hf, "get_input_embeddings"):
         embed = hf_alone(
-            lambda: output(hf, None, {"inputs_embeds": hf.get_input_embeddings()(specimen.text)}).isfinite().all(),
+            lambda: hf(inputs_embeds=hf.get_input_embeddings()(specimen.text))[0].isfinite().all(),
             "HF takes no inputs_embeds",
         )
         check(embeddings_give_hfs_output, unless=embed)

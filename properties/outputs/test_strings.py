@@ -26,7 +26,7 @@ def with_tokenizer(bridge: Any, kind: str, assignments: int = 2) -> Any:
     letters = [chr(code) for code in (*range(ord("a"), ord("z") + 1), *range(ord("A"), ord("Z") + 1))]
     vocab = {token: index for index, token in enumerate(["<pad>", "<s>", "</s>", *"01234", *letters])}
     usual = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<pad>", "add_bos_token": True}
-    unusual = {
+    unusual: dict[str, dict[str, Any]] = {
         "has_no_bos": {"bos_token": None, "add_bos_token": False},
         "pads_with_bos": {"bos_token": "</s>", "pad_token": "</s>"},
         "omits_bos": {"add_bos_token": False},

@@ -92,7 +92,7 @@ class SlicesKeysOfPattern(Llama):
 @bridge_of(Llama)
 class CachingHooksIgnoreFilter:
     def get_caching_hooks(self, names_filter=None, **options):
-        return super().get_caching_hooks(lambda name: name.startswith("blocks.") or names_filter is None, **options)
+        return super().get_caching_hooks(names_filter and (lambda name: name.endswith("hook_out")), **options)
 
 
 class GateOnCfgStaysShut(Gpt2):
