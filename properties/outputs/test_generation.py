@@ -267,5 +267,5 @@ def test_generation(specimen: Specimen, check: Check) -> None:
     if specimen.case.media:
         excuse = hf_alone(lambda: _hf_media_is_consistent(specimen), "HF's own decoding changes with its cache")
         check_options(specimen, check, media_steps_have_hfs_logits, {"cached": (True, False)}, unless=lambda _: excuse)
-    if not specimen.x.is_floating_point():
+    else:
         _check_text(specimen, check)

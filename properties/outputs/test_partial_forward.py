@@ -99,7 +99,8 @@ def test_partial_forward(specimen: Specimen, check: Check) -> None:
         check.skip("the model has no single stack of blocks")
     if specimen.case.length < SHORTEST:
         check.skip("the input is too short for a mask with a gap")
-    has_text = not specimen.x.is_floating_point()
+    # After an image, some of HF's models keep position offsets that a resumed text would pick up.
+    has_text = not specimen.x.is_floating_point() and not specimen.case.media
     masks = sound_masks(specimen, check, ("gap", "left", "additive_4d")) if has_text and raw else ["none"]
     options = {"stop": ("second", "first", "last", "end"), "mask": ["none"] if specimen.kw else masks, "call": _CALLS}
     stops = check_options(specimen, check, stops_at_hfs_stream, options, stack=stack)
