@@ -1,0 +1,1 @@
+"""Probes of TL's analysis tools. Their source is copied into reproducers."""

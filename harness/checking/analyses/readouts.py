@@ -1,0 +1,58 @@
+"""Probes of logit_lens and logit_readout under their options."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.checking.analyses.in_hf import Site, edited_output, side_by_side, streams_at
+from harness.checking.analyses.stacks import Options, as_index
+from harness.models.standalone import wave
+
+
+def read_out_by_hf(hf: Any, x: Tensor, kw: Options, final_norm: str, vectors: Tensor) -> Tensor:
+    """HF's logits if these [..., position, d_model] vectors reach its final norm."""
+    logits = edited_output(hf, x, kw, [((final_norm, "input"), lambda _: vectors.flatten(0, -3))])
+    return logits.reshape(*vectors.shape[:-1], -1)
+
+
+def readout_against(readout: Any, logits: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """A readout's values, entropy and ranks, and what they should be for these logits."""
+    log_probs = logits.log_softmax(-1)
+    values = {"logits": logits, "log_probs": log_probs, "probs": log_probs.exp()}[options.get("return_type", "logits")]
+    pairs = [(readout.entropy, -(log_probs.exp() * log_probs).sum(-1))]
+    if "top_k" in options:
+        best = values.topk(options["top_k"]).values
+        pairs += [(readout.values, best), (values.gather(-1, readout.top_ids), best)]
+    elif "targets" in options:
+        targets = options["targets"]
+        ids = (targets[..., None] if torch.is_tensor(targets) else torch.tensor(targets)).expand(*logits.shape[:-1], -1)
+        lead = logits[..., None, :] - logits.gather(-1, ids)[..., None]
+        margin = 1e-4 * logits.abs().max()  # Rounding may order two tokens this close either way.
+        ranks = readout.target_ranks.clamp((lead > margin).sum(-1), (lead > -margin).sum(-1) - 1)
+        pairs += [(readout.values, values.gather(-1, ids)), (readout.target_ranks / 32, ranks / 32)]
+    else:
+        pairs.append((readout.values, values[..., options.get("vocab", slice(None))]))
+    return side_by_side(pairs)
+
+
+def lens_reads_hfs_streams(
+    cache: Any, hf: Any, x: Tensor, kw: Options, final_norm: str, sites: list[Site], options: Options
+) -> tuple[Tensor, Tensor]:
+    """Each entry of logit_lens is what HF's final norm and head make of HF's stream there, under every option."""
+    streams = torch.stack([stream for stream, _ in streams_at(hf, x, kw, sites)])
+    logits = read_out_by_hf(hf, x, kw, final_norm, streams)[as_index(options.get("layers"))]
+    logits = logits[:, :, as_index(options.get("positions", -1))][:, as_index(options.get("batch_slice"))]
+    return readout_against(cache.logit_lens(**options).readout, logits, options)
+
+
+def readout_is_hfs(
+    bridge: Any, hf: Any, x: Tensor, kw: Options, final_norm: str, hf_resid: Tensor, options: Options
+) -> tuple[Tensor, Tensor]:
+    """logit_readout of any vectors is what HF's final norm and head make of them."""
+    from transformer_lens.tools.analysis import logit_readout
+
+    vectors = wave([2, 3, hf_resid.shape[-1]]).to(hf_resid)
+    return readout_against(
+        logit_readout(bridge, vectors, **options), read_out_by_hf(hf, x, kw, final_norm, vectors), options
+    )

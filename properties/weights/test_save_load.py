@@ -1,0 +1,122 @@
+import copy
+import io
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.checking.checks import Check
+from harness.checking.claims import claim
+from harness.models.specimen import Specimen
+from harness.models.standalone import comparable, wave
+
+Inputs = dict[str, Any]
+Compared = tuple[Tensor, Tensor]
+
+
+def weights_of(bridge: Any) -> dict[str, Tensor]:
+    """Every parameter and saved buffer under the bridge, read off the modules and not from any state_dict."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for path, module in [*bridge.original_model.named_modules(), *nn.Module.named_modules(bridge)]:
+        saved = {name: b for name, b in module._buffers.items() if name not in module._non_persistent_buffers_set}
+        for name, weight in (module._parameters | saved).items():
+            if weight is not None and weight.is_floating_point():
+                found.setdefault(id(weight), (f"{path}.{name}", weight))
+    return dict(found.values())
+
+
+def left_out(bridge: Any) -> list[str]:
+    """The weights whose memory the bridge's state_dict does not hold."""
+    held = {tensor.untyped_storage().data_ptr() for tensor in bridge.state_dict().values()}
+    return [name for name, weight in weights_of(bridge).items() if weight.untyped_storage().data_ptr() not in held]
+
+
+def scramble(weights: list[Tensor]) -> None:
+    for weight in weights:
+        weight.data.add_(wave(weight.shape) / 4)
+
+
+def stored(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def load_restores_weights(bridge: Any, x: Tensor, kw: Inputs, hf_logits: Tensor, names: list[str]) -> Compared:
+    """A strict load of the bridge's state_dict undoes a change to these weights."""
+    state, weights = stored(bridge.state_dict()), [weights_of(bridge)[name] for name in names]
+    originals = [weight.clone() for weight in weights]
+    try:
+        scramble(weights)
+        bridge.load_state_dict(state)
+        return comparable(bridge, bridge(x, **kw)), comparable(bridge, hf_logits)
+    finally:
+        for weight, original in zip(weights, originals, strict=True):
+            weight.data.copy_(original)
+
+
+def loaded_bridge_is_hfs(
+    bridge: Any, new_bridge: Callable[[], Any], x: Tensor, kw: Inputs, hf_logits: Tensor, way: str
+) -> Compared:
+    """A saved state_dict, loaded strictly into a bridge with other weights, gives HF's output, with hooks on too."""
+    other = new_bridge()
+    spared = left_out(other)  # load_restores_weights judges those.
+    scramble([weight for name, weight in weights_of(other).items() if name not in spared])
+    other(x, **kw)  # Whatever the bridge remembers from a pass is now out of date.
+    if way == "inside a module":
+        nn.ModuleList([other]).load_state_dict(stored(nn.ModuleList([bridge]).state_dict()))
+    else:
+        other.load_state_dict(stored(bridge.state_dict()), assign=way == "assign")
+    outputs = torch.stack([other(x, **kw), other.run_with_cache(x, **kw)[0]])
+    return comparable(bridge, outputs), comparable(bridge, torch.stack([hf_logits] * 2))
+
+
+def wrong_keys_are_reported(bridge: Any, pick: float) -> tuple[Tensor, Tensor]:
+    """A strict load raises on a missing or an unknown key, and a lenient one lists it."""
+    state = bridge.state_dict()
+    dropped = list(state)[int(pick * len(state))]
+    told = []
+    for wrong in (state, {k: v for k, v in state.items() if k != dropped}, state | {"unknown": state[dropped]}):
+        result, raised = bridge.load_state_dict(wrong, strict=False), False
+        try:
+            bridge.load_state_dict(wrong)
+        except RuntimeError:
+            raised = True
+        told.append([bool(result.missing_keys), result.unexpected_keys == ["unknown"], raised])
+    return torch.tensor(told).float(), torch.tensor([[0.0, 0, 0], [1, 0, 1], [0, 1, 1]])
+
+
+def copy_stands_alone(new_bridge: Callable[[], Any], x: Tensor, kw: Inputs, hf_logits: Tensor) -> Compared:
+    """A deep copy gives HF's output, and fires its own hooks, whatever then happens to the original."""
+    original = new_bridge()
+    hooks = list(original.run_with_cache(x, **kw)[1])
+    twin = copy.deepcopy(original)
+    scramble(list(weights_of(original).values()))
+    cached_output, cache = twin.run_with_cache(x, **kw)
+    outputs = torch.stack([twin(x, **kw), cached_output] if list(cache) == hooks else [cached_output])
+    return comparable(twin, outputs), comparable(twin, torch.stack([hf_logits] * 2))
+
+
+def kind_of(name: str) -> str:
+    """How a weight hangs in the model, which decides how TL names it."""
+    if not name.endswith((".weight", ".bias")):
+        return "not named weight or bias"
+    return "in a wrapped module" if name.split(".")[-2] == "_original_component" else "in an unwrapped module"
+
+
+@claim(cases="few")
+def test_save_load(specimen: Specimen, check: Check) -> None:
+    """A state_dict loaded into a bridge with other weights, and a deep copy, give the same model."""
+    check.require_cache()
+    random = specimen.random(f"save_load {specimen.mode}")
+    kinds: dict[str, list[str]] = {}
+    for name in check.run(left_out):  # Harmless if the model never reads them.
+        kinds.setdefault(kind_of(name), []).append(name)
+    for kind, names in kinds.items():
+        hint = "state_dict lacks " + ", ".join(name.replace("._original_component", "") for name in names[:3])
+        check(load_restores_weights, names=names, where=f"weights {kind}", hint=hint)
+    ways = ["copy", "assign", "inside a module"]
+    for way in ways if specimen.mode == "raw" else [random.choice(ways)]:
+        check(loaded_bridge_is_hfs, way=way, where=way)
+    check(wrong_keys_are_reported, pick=random.random(), exact=True)
+    check(copy_stands_alone)
