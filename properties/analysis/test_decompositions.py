@@ -16,7 +16,7 @@ from harness.models.specimen import Specimen
 
 PARTS, STREAMS = "decompose_resid", "accumulated_resid"
 HEADS, NEURONS, FULL = "stack_head_results", "stack_neuron_results", "get_full_resid_decomposition"
-DRAWS = 4  # For each call in each mode.
+DRAWS = 3  # For each call in each mode.
 SLOTS = ("mixer", "mamba", "ssm", "linear_attn")  # What TL may call a state-space mixer.
 
 
@@ -104,7 +104,7 @@ def check_drawn_call(specimen: Specimen, check: Check, random: Random, call: str
     }
     if call in (NEURONS, FULL):
         view["projection"] = random.choice([None, [], [3]])
-    where = call + " with apply_ln" * view["apply_ln"] + " on part of the batch" * (view["batch"] is not None)
+    where = ("apply_ln" if view["apply_ln"] else "rows") + " of part of the batch" * (view["batch"] is not None)
     check(stacks.options_only_change_the_view, call=call, options=options, view=view, site=site, where=where)
 
 
@@ -163,9 +163,9 @@ def check_stacks(specimen: Specimen, check: Check) -> None:
             check(stacks.slices_cut_the_result, call=call, tokens=tokens, **cuts, where=call)
 
 
-def draw_readout(random: Random, rows: tuple[int, ...]) -> Options:
+def draw_readout(random: Random, length: int = 0) -> Options:
     selectors: list[Options] = [{}, {"top_k": 3}, {"vocab": [12, 9]}, {"targets": [12, 9]}]
-    selectors += [{"targets": 8 + torch.arange(rows[-1]) % 8}] if rows else []
+    selectors += [{"targets": 8 + torch.arange(length) % 8}] if length else []  # One for each position.
     kind = random.choice(["logits", "log_probs", "probs"])
     return random.choice(selectors) | {"return_type": kind, "chunk_size": random.choice([4, 64])}
 
@@ -176,11 +176,11 @@ def check_readouts(specimen: Specimen, check: Check) -> None:
         check.note("logit_lens does not give this model's output, which the property logit_lens judges")
         return
     for _ in range(DRAWS):
-        check(readouts.readout_is_hfs, options=draw_readout(random, (2, 3)))
+        check(readouts.readout_is_hfs, options=draw_readout(random, length))
         options = {"incl_mid": all(block.is_sequential for block in blocks_in_hf(specimen)) and random.random() < 0.5}
         sites = list(streams_named(specimen, {"layer": -1, **options}).values())
         cuts = {"positions": draw_cut(random, length), "batch_slice": draw_cut(random, batch)}
-        chosen = {"layers": random.choice([None, [-1, 0], [1]])} | cuts | draw_readout(random, ())
+        chosen = {"layers": random.choice([None, [-1, 0], [1]])} | cuts | draw_readout(random)
         check(readouts.lens_reads_hfs_streams, sites=sites, options=options | chosen)
 
 

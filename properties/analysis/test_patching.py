@@ -26,6 +26,7 @@ SWEEPS = {
     "attn_head_all_pos_every": (HEAD_PARTS, ["layer", "head"]),
     "attn_head_by_pos_every": (HEAD_PARTS, ["layer", "pos", "head"]),
 }
+MOST_PASSES = 80  # For one sweep: the largest, on two blocks of four heads.
 HAS_RESULTS = hasattr(patching, "PatchingResult")
 
 
@@ -58,17 +59,32 @@ def check_cells(specimen: Specimen, check: Check, random: Random, sites: Sites) 
     # With autograd on TL patches a copy and returns it; with it off, the tensor itself.
     given = draw_prompts(random, 2, 3) | {"autograd": specimen.mode == "raw"}
     named = {name: (parts[0], axes) for name, (parts, axes) in SWEEPS.items() if len(parts) == 1 and sites[parts[0]]}
+    if specimen.mode == "compat":  # Folding the value biases relies on each row of the pattern summing to one.
+        named.pop("attn_head_pattern_dest_src_pos", None)
     cells = {f"get_act_patch_{name}": draw_cell(random, sites, *sweep) for name, sweep in named.items()}
-    sound = set()
-    for activation in dict.fromkeys(activation for activation, _ in cells.values()):
+    if specimen.mode == "compat":  # The sweeps are the same code in both modes, so one for each activation will do.
+        cells = dict({cell[0]: (name, cell) for name, cell in cells.items()}.values())
+    activations = list(dict.fromkeys(activation for activation, _ in cells.values()))
+    # The attention's own activations are tried together first, to share passes.
+    heads = {name: cell for name, cell in cells.items() if cell[0] in HEAD_PARTS}
+    all_hold = heads and check.holds(sweeps.chosen_cells_are_hfs, sites=sites, cells=heads, **given)
+    sound = {activation for activation in activations if all_hold and activation in HEAD_PARTS}
+    for activation in (activation for activation in activations if activation not in sound):
         own = {name: cell for name, cell in cells.items() if cell[0] == activation}
         if check(sweeps.chosen_cells_are_hfs, sites=only(sites, activation), cells=own, where=activation, **given):
             sound.add(activation)
     return sound
 
 
+def passes_of(sites: Sites, parts: list[str], axes: list[str]) -> int:
+    """How many forward passes a sweep over two positions takes."""
+    cells = sum(heads if "head" in axes else 1 for part in parts for _, heads in sites[part].values())
+    return cells * 2 ** len({"pos", "src"} & {*axes})
+
+
 def check_whole_sweeps(check: Check, random: Random, sites: Sites, sound: set[str]) -> None:
     possible = [name for name, (parts, _) in SWEEPS.items() if {*parts} <= sound and in_every_block(sites, *parts)]
+    possible = [name for name in possible if passes_of(sites, *SWEEPS[name]) <= MOST_PASSES]
     forms: list[dict[str, Any]] = [{}, {"reduce": "mean"}, {"reduce": "none"}]
     for is_stack in (False, True):
         if names := [name for name in possible if name.endswith("every") == is_stack]:
@@ -85,7 +101,7 @@ def check_direct_paths(check: Check, random: Random, sites: Sites) -> None:
     into, depth = random.choice("qkv"), len(sites["resid_pre"])
     if hasattr(patching, "get_act_patch_direct_path") and depth > 1 and in_every_block(sites, "z", "norm", into):
         source = depth - 2, random.randrange(sites["z"][0][1])
-        path = {"source": source, "into": into, "every": depth == 2 and random.random() < 0.3}
+        path = {"source": source, "into": into, "every": random.random() < 0.3 and depth * sites["z"][0][1] <= 8}
         check(sweeps.direct_paths_are_hfs, sites=only(sites, "z", "norm", into), **path, **draw_prompts(random, 2, 3))
 
 

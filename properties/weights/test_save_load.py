@@ -1,6 +1,7 @@
+import contextlib
 import copy
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -32,9 +33,20 @@ def left_out(bridge: Any) -> list[str]:
     return [name for name, weight in weights_of(bridge).items() if weight.untyped_storage().data_ptr() not in held]
 
 
-def scramble(weights: list[Tensor]) -> None:
+def scramble(weights: Iterable[Tensor]) -> None:
     for weight in weights:
         weight.data.add_(wave(weight.shape) / 4)
+
+
+@contextlib.contextmanager
+def scrambled_for_now(weights: list[Tensor]) -> Iterator[None]:
+    originals = [weight.clone() for weight in weights]
+    try:
+        scramble(weights)
+        yield
+    finally:
+        for weight, original in zip(weights, originals, strict=True):
+            weight.data.copy_(original)
 
 
 def stored(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -44,31 +56,28 @@ def stored(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def load_restores_weights(bridge: Any, x: Tensor, kw: Inputs, hf_logits: Tensor, names: list[str]) -> Compared:
     """A strict load of the bridge's state_dict undoes a change to these weights."""
-    state, weights = stored(bridge.state_dict()), [weights_of(bridge)[name] for name in names]
-    originals = [weight.clone() for weight in weights]
-    try:
-        scramble(weights)
+    state, weights = stored(bridge.state_dict()), weights_of(bridge)
+    with scrambled_for_now([weights[name] for name in names]):
         bridge.load_state_dict(state)
         return comparable(bridge, bridge(x, **kw)), comparable(bridge, hf_logits)
-    finally:
-        for weight, original in zip(weights, originals, strict=True):
-            weight.data.copy_(original)
 
 
 def loaded_bridge_is_hfs(
-    bridge: Any, new_bridge: Callable[[], Any], x: Tensor, kw: Inputs, hf_logits: Tensor, way: str
+    bridge: Any, new_bridge: Callable[[], Any], x: Tensor, kw: Inputs, hf_logits: Tensor, ways: list[str]
 ) -> Compared:
     """A saved state_dict, loaded strictly into a bridge with other weights, gives HF's output, with hooks on too."""
-    other = new_bridge()
+    other, outputs = new_bridge(), []
     spared = left_out(other)  # load_restores_weights judges those.
-    scramble([weight for name, weight in weights_of(other).items() if name not in spared])
-    other(x, **kw)  # Whatever the bridge remembers from a pass is now out of date.
-    if way == "inside a module":
-        nn.ModuleList([other]).load_state_dict(stored(nn.ModuleList([bridge]).state_dict()))
-    else:
-        other.load_state_dict(stored(bridge.state_dict()), assign=way == "assign")
-    outputs = torch.stack([other(x, **kw), other.run_with_cache(x, **kw)[0]])
-    return comparable(bridge, outputs), comparable(bridge, torch.stack([hf_logits] * 2))
+    for way in ways:
+        scramble(weight for name, weight in weights_of(other).items() if name not in spared)
+        other(x, **kw)  # Whatever the bridge remembers from a pass is now out of date.
+        if way == "inside a module":
+            nn.ModuleList([other]).load_state_dict(stored(nn.ModuleList([bridge]).state_dict()))
+        else:
+            other.load_state_dict(stored(bridge.state_dict()), assign=way == "assign")
+        outputs.append(other(x, **kw))
+    outputs.append(other.run_with_cache(x, **kw)[0])
+    return comparable(bridge, torch.stack(outputs)), comparable(bridge, torch.stack([hf_logits] * len(outputs)))
 
 
 def wrong_keys_are_reported(bridge: Any, pick: float) -> tuple[Tensor, Tensor]:
@@ -86,15 +95,15 @@ def wrong_keys_are_reported(bridge: Any, pick: float) -> tuple[Tensor, Tensor]:
     return torch.tensor(told).float(), torch.tensor([[0.0, 0, 0], [1, 0, 1], [0, 1, 1]])
 
 
-def copy_stands_alone(new_bridge: Callable[[], Any], x: Tensor, kw: Inputs, hf_logits: Tensor) -> Compared:
-    """A deep copy gives HF's output, and fires its own hooks, whatever then happens to the original."""
-    original = new_bridge()
-    hooks = list(original.run_with_cache(x, **kw)[1])
-    twin = copy.deepcopy(original)
-    scramble(list(weights_of(original).values()))
-    cached_output, cache = twin.run_with_cache(x, **kw)
-    outputs = torch.stack([twin(x, **kw), cached_output] if list(cache) == hooks else [cached_output])
-    return comparable(twin, outputs), comparable(twin, torch.stack([hf_logits] * 2))
+def copy_stands_alone(bridge: Any, cache: Any, x: Tensor, kw: Inputs, hf_logits: Tensor) -> Compared:
+    """A deep copy gives HF's output, and fires the same hooks, whatever then happens to the original."""
+    twin = copy.deepcopy(bridge)
+    with scrambled_for_now(list(weights_of(bridge).values())):
+        cached_output, own_cache = twin.run_with_cache(x, **kw)
+        outputs = torch.stack([twin(x, **kw), cached_output])
+    if silent := [name for name in cache if name not in own_cache and not name.endswith("hook_result")]:  # Analyses add those.
+        return torch.zeros(len(silent)), torch.ones(len(silent))
+    return comparable(bridge, outputs), comparable(bridge, torch.stack([hf_logits] * 2))
 
 
 def kind_of(name: str) -> str:
@@ -108,15 +117,17 @@ def kind_of(name: str) -> str:
 def test_save_load(specimen: Specimen, check: Check) -> None:
     """A state_dict loaded into a bridge with other weights, and a deep copy, give the same model."""
     check.require_cache()
-    random = specimen.random(f"save_load {specimen.mode}")
     kinds: dict[str, list[str]] = {}
     for name in check.run(left_out):  # Harmless if the model never reads them.
         kinds.setdefault(kind_of(name), []).append(name)
     for kind, names in kinds.items():
         hint = "state_dict lacks " + ", ".join(name.replace("._original_component", "") for name in names[:3])
         check(load_restores_weights, names=names, where=f"weights {kind}", hint=hint)
-    ways = ["copy", "assign", "inside a module"]
-    for way in ways if specimen.mode == "raw" else [random.choice(ways)]:
-        check(loaded_bridge_is_hfs, way=way, where=way)
-    check(wrong_keys_are_reported, pick=random.random(), exact=True)
+    ways = ["copy", "inside a module", "assign"]
+    if not check.holds(loaded_bridge_is_hfs, ways=ways):
+        # If each way holds alone, the fault is in their sequence.
+        if all([check(loaded_bridge_is_hfs, ways=[way], where=way) for way in ways]):
+            check(loaded_bridge_is_hfs, ways=ways)
+    if specimen.mode == "raw":
+        check(wrong_keys_are_reported, pick=specimen.random("keys").random(), exact=True)
     check(copy_stands_alone)

@@ -52,7 +52,7 @@ def readout_is_hfs(
     """logit_readout of any vectors is what HF's final norm and head make of them."""
     from transformer_lens.tools.analysis import logit_readout
 
-    vectors = wave([2, 3, hf_resid.shape[-1]]).to(hf_resid)
+    vectors = wave(hf_resid.shape).to(hf_resid)
     return readout_against(
         logit_readout(bridge, vectors, **options), read_out_by_hf(hf, x, kw, final_norm, vectors), options
     )
