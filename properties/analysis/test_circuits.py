@@ -18,7 +18,9 @@ def describe(specimen: Specimen, block: str) -> Layer:
     cached = specimen.cache.cache_dict
     attn = f"{block}.self_attn" if f"{block}.self_attn.hook_in" in cached else f"{block}.attn"
     groups = [{part: f"{attn}.{part.lower()}" for part in "QKVO"}, {p: f"{block}.mlp.{p}" for p in ("in", "out")}]
-    names = {p: n for group in groups for p, n in group.items() if all(f"{n}.hook_in" in cached for n in group.values())}
+    names = {
+        p: n for group in groups for p, n in group.items() if all(f"{n}.hook_in" in cached for n in group.values())
+    }
     if "in" in names and f"{block}.mlp.gate.hook_in" in cached:
         names["gate"] = f"{block}.mlp.gate"
     normed, read = cached.get(f"{block}.ln2.hook_out"), cached.get(f"{block}.mlp.in.hook_in")
@@ -33,14 +35,17 @@ def describe(specimen: Specimen, block: str) -> Layer:
 
 def check_stacked_circuits(specimen: Specimen, check: Check, random: Random, layers: Layers) -> None:
     each = [check.run(circuits.layer_weights, layer=layer) for layer in layers.values()]
-    if len({tuple(weights[f"W_{part}"].shape for part in "QKVO") for weights in each}) > 1:
-        check.note("the heads differ from layer to layer, so they do not stack")
+    shapes = {tuple(weights[f"W_{part}"].shape for part in "QKVO") for weights in each}
+    if len(shapes) > 1 or len(layers) < len(specimen.bridge.blocks_with("attn")):
+        check.note("the heads differ from layer to layer, or borrow another layer's keys, so they do not stack")
         return
     if not all([check(circuits.circuit_is_hfs, layers=layers, name=name, where=name) for name in ("QK", "OV")]):
         return
     if specimen.mode == "compat":  # The rest reads the same accessors in both modes.
         return
-    check(circuits.factored_algebra_is_dense, layers=layers, name=random.choice(["QK", "OV"]), row=random.choice([1, -1]))
+    check(
+        circuits.factored_algebra_is_dense, layers=layers, name=random.choice(["QK", "OV"]), row=random.choice([1, -1])
+    )
     if not specimen.has_decoder:
         for mode in "QKV":
             check(circuits.composition_is_hfs, layers=layers, mode=mode, where=mode)

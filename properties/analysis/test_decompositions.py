@@ -172,7 +172,9 @@ def draw_readout(random: Random, length: int = 0) -> Options:
 
 def check_readouts(specimen: Specimen, check: Check) -> None:
     random, (batch, length) = specimen.random("readouts"), specimen.cache["resid_pre", 0].shape[:2]
-    if not check.holds(readouts.lens_reads_hfs_streams, sites=[blocks_in_hf(specimen)[-1].post], options={"layers": [-1]}):
+    if not check.holds(
+        readouts.lens_reads_hfs_streams, sites=[blocks_in_hf(specimen)[-1].post], options={"layers": [-1]}
+    ):
         check.note("logit_lens does not give this model's output, which the property logit_lens judges")
         return
     for _ in range(DRAWS):
@@ -190,13 +192,20 @@ def check_state_space(specimen: Specimen, check: Check) -> None:
     mixers = {n: path for n, path in slots if path and hasattr(specimen.hf.get_submodule(path), "A_log")}
     if not mixers:
         return
+    if not check(state_space.mixers_are_listed, layers=list(mixers)):
+        return
     layer, path = random.choice(list(mixers.items()))
-    check(state_space.mixers_are_listed, layers=list(mixers))
-    check(state_space.state_is_hfs, layer=layer, step=random.randrange(specimen.text.shape[1]))
-    # TL calls the effective attention of a gated delta net, which has no skip D, a heuristic.
-    if hasattr(specimen.hf.get_submodule(path), "D"):
-        if check(state_space.attention_gives_scan_output, layer=layer, path=path):
-            check(state_space.forms_of_attention_agree, layer=layer, path=path)
+    for eager_scan in (False, True):
+        given: Options = {
+            "layer": layer,
+            "eager_scan": eager_scan,
+            "where": "eager scan" if eager_scan else "HF's scan",
+        }
+        held = check(state_space.state_is_hfs, step=random.randrange(specimen.text.shape[1]), **given)
+        # TL calls the effective attention of a gated delta net, which has no skip D, a heuristic.
+        has_skip = hasattr(specimen.hf.get_submodule(path), "D")
+        if held and has_skip and check(state_space.attention_gives_scan_output, path=path, **given):
+            check(state_space.forms_of_attention_agree, path=path, **given)
 
 
 @claim(needs=["compat_invariance", "residual_sum"], cases="few")
@@ -210,5 +219,5 @@ def test_decompositions(specimen: Specimen, check: Check) -> None:
     check.require_cache()
     check_stacks(specimen, check)
     check_state_space(specimen, check)
-    if specimen.mode == "raw" and specimen.norm_feeds_head and hasattr(analysis, "logit_lens"):
+    if specimen.mode == "raw" and specimen.norm_feeds_head and specimen.embeddings and hasattr(analysis, "logit_lens"):
         check_readouts(specimen, check)

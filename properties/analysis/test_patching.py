@@ -92,7 +92,9 @@ def check_whole_sweeps(check: Check, random: Random, sites: Sites, sound: set[st
             parts, axes = SWEEPS[name]
             options = random.choice(forms) | random.choice([{}, {"baseline": True}]) if HAS_RESULTS else {}
             sweep = {"name": f"get_act_patch_{name}", "parts": parts, "axes": axes, "options": options}
-            check(sweeps.whole_sweep_is_hfs, sites=only(sites, *parts), where=name, **sweep, **draw_prompts(random, 2, 2))
+            check(
+                sweeps.whole_sweep_is_hfs, sites=only(sites, *parts), where=name, **sweep, **draw_prompts(random, 2, 2)
+            )
     if HAS_RESULTS and "resid_pre" in possible:
         check(sweeps.statistics_follow_from_hfs_scores, sites=only(sites, "resid_pre"), **draw_prompts(random, 2, 2))
 
@@ -160,6 +162,7 @@ def check_jacobian_lens(specimen: Specimen, check: Check, random: Random, sites:
     if "exclude_token_ids" in inspect.signature(analysis.JacobianLens.readout).parameters:
         options["exclude_token_ids"] = random.sample(range(16), random.choice([0, 8]))
     check(jacobian.lens_readout_is_hfs, tokens=tokens, options=options, **given)
+    check(jacobian.sparse_parts_add_up, tokens=tokens, mode=random.choice(["substitute", "swap"]), **given)
     if specimen.case.loader == "boot":  # Only then is there a tokenizer.
         fitting = {"dim_batch": random.choice([12, 64]), "max_seq_len": 5, "skip_first_positions": random.randrange(2)}
         check(jacobian.fitted_lens_is_hfs_jacobian, prompts=["abcd", "hgfedc", "cafe"], options=fitting, **given)

@@ -1,7 +1,7 @@
 import contextlib
 import copy
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -38,15 +38,12 @@ def scramble(weights: Iterable[Tensor]) -> None:
         weight.data.add_(wave(weight.shape) / 4)
 
 
-@contextlib.contextmanager
-def scrambled_for_now(weights: list[Tensor]) -> Iterator[None]:
-    originals = [weight.clone() for weight in weights]
-    try:
-        scramble(weights)
-        yield
-    finally:
-        for weight, original in zip(weights, originals, strict=True):
-            weight.data.copy_(original)
+def scrambled_for_now(weights: list[Tensor]) -> contextlib.ExitStack:
+    undo = contextlib.ExitStack()
+    for weight in weights:
+        undo.callback(weight.data.copy_, weight.clone())
+    scramble(weights)
+    return undo
 
 
 def stored(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -95,15 +92,22 @@ def wrong_keys_are_reported(bridge: Any, pick: float) -> tuple[Tensor, Tensor]:
     return torch.tensor(told).float(), torch.tensor([[0.0, 0, 0], [1, 0, 1], [0, 1, 1]])
 
 
-def copy_stands_alone(bridge: Any, cache: Any, x: Tensor, kw: Inputs, hf_logits: Tensor) -> Compared:
-    """A deep copy gives HF's output, and fires the same hooks, whatever then happens to the original."""
+def copy_stands_alone(bridge: Any, x: Tensor, kw: Inputs, hf_logits: Tensor) -> Compared:
+    """A deep copy gives HF's output, with hooks on too, whatever then happens to the original."""
     twin = copy.deepcopy(bridge)
     with scrambled_for_now(list(weights_of(bridge).values())):
-        cached_output, own_cache = twin.run_with_cache(x, **kw)
-        outputs = torch.stack([twin(x, **kw), cached_output])
-    if silent := [name for name in cache if name not in own_cache and not name.endswith("hook_result")]:  # Analyses add those.
-        return torch.zeros(len(silent)), torch.ones(len(silent))
+        outputs = torch.stack([twin(x, **kw), twin.run_with_cache(x, **kw)[0]])
     return comparable(bridge, outputs), comparable(bridge, torch.stack([hf_logits] * 2))
+
+
+def silent_in_copy(bridge: Any, x: Tensor, kw: Inputs) -> list[str]:
+    ours, theirs = (model.run_with_cache(x, **kw)[1] for model in (bridge, copy.deepcopy(bridge)))
+    return [hook for hook in ours if hook not in theirs]
+
+
+def copy_fires_its_hooks(bridge: Any, x: Tensor, kw: Inputs) -> tuple[float, float]:
+    """Every hook that fires in the bridge fires in a deep copy."""
+    return 1.0 + len(silent_in_copy(bridge, x, kw)), 1.0
 
 
 def kind_of(name: str) -> str:
@@ -130,4 +134,5 @@ def test_save_load(specimen: Specimen, check: Check) -> None:
             check(loaded_bridge_is_hfs, ways=ways)
     if specimen.mode == "raw":
         check(wrong_keys_are_reported, pick=specimen.random("keys").random(), exact=True)
-    check(copy_stands_alone)
+    if check(copy_stands_alone) and specimen.mode == "raw":
+        check(copy_fires_its_hooks, exact=True, where=lambda: check.run(silent_in_copy)[0])

@@ -68,6 +68,10 @@ def switches_reach_the_model(bridge: Any) -> Compared:
     return torch.tensor([*obeyed, not any(module.training for module in modules)]).float(), torch.ones(3)
 
 
+def frozen(model: Any) -> set[str]:
+    return {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+
+
 @claim(modes=["raw"], needs=["hf_parity"], cases="few")
 def test_training(specimen: Specimen, check: Check) -> None:
     """The trainable parameters and their gradients are HF's, and so is the model after an optimiser step."""
@@ -81,6 +85,10 @@ def test_training(specimen: Specimen, check: Check) -> None:
         lambda: agree_easily(gradient(specimen.hf), gradient(specimen.eager_hf)),
         "HF's own gradient is not finite, or depends on the attention kernel",
     )
+    reloading = hf_alone(
+        lambda: specimen.case.loader != "boot" or frozen(specimen.hf) == frozen(specimen.reloaded_hf()),
+        "HF's own from_pretrained unfreezes a parameter",
+    )
     check(switches_reach_the_model, exact=True)
-    if check(same_number_is_trained, exact=True, unless=excuse) and check(gradients_are_hfs, unless=excuse):
+    if check(same_number_is_trained, exact=True, unless=reloading) and check(gradients_are_hfs, unless=excuse):
         check(stepped_model_is_hfs, rate=0.5 / float(gradient(specimen.hf).norm()))

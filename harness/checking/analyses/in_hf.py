@@ -15,8 +15,8 @@ Edit = Callable[[Tensor], Tensor]
 
 def with_first_float_edited(tree: Any, edit: Edit) -> Any:
     leaves, structure = torch.utils._pytree.tree_flatten(tree)
-    first = next(n for n, leaf in enumerate(leaves) if torch.is_tensor(leaf) and leaf.is_floating_point())
-    leaves[first] = edit(leaves[first])
+    for n in [n for n, leaf in enumerate(leaves) if torch.is_tensor(leaf) and leaf.is_floating_point()][:1]:
+        leaves[n] = edit(leaves[n])
     return torch.utils._pytree.tree_unflatten(leaves, structure)
 
 
@@ -85,7 +85,7 @@ def streams_at(hf: Any, x: Tensor, kw: dict[str, Any], sites: list[Site]) -> lis
     streams = []
     for (_, side), site in zip(sites, watched, strict=True):
         stream = seen[site][-1]
-        if side == "source" and (norm := norm_with("output", stream)):
+        if side == "source" and (norm := norm_with("output", stream)) and seen[norm, "input"]:
             stream = seen[norm, "input"][-1]
         norm = norm_with("input", stream)
         streams.append((stream.reshape(len(x), -1, stream.shape[-1]), norm and hf.get_submodule(norm)))

@@ -87,15 +87,15 @@ def lens_edit_is_hfs(
 ) -> tuple[Tensor, Tensor]:
     """Steering, ablating and swapping along the lens's vectors give HF's output with the same edit of the stream."""
     lens, matrix = lens_of(bridge, layer)
+    concepts = {"steering": [9], "ablation": [[9, 12]], "swap": [9, 12]}[kind]
+    strength = {} if kind == "ablation" else {"alpha": 0.5}
+    hooks = getattr(lens, f"{kind}_hooks")(bridge, *concepts, [layer], positions=positions, **strength)
     vectors, at = hf.get_submodule(head).weight[[9, 12]].float() @ matrix, positions or slice(None)
     moves: dict[str, Edit] = {
         "steering": lambda h: 0.5 * h.norm(dim=-1).median() * vectors[0] / vectors[0].norm(),
         "ablation": lambda h: -h @ projector(vectors.T),
         "swap": lambda h: 0.5 * h @ torch.linalg.pinv(vectors) @ (vectors.flip(0) - vectors),
     }
-    concepts = {"steering": [9], "ablation": [[9, 12]], "swap": [9, 12]}[kind]
-    strength = {} if kind == "ablation" else {"alpha": 0.5}
-    hooks = getattr(lens, f"{kind}_hooks")(bridge, *concepts, [layer], positions=positions, **strength)
 
     def edit(stream: Tensor) -> Tensor:
         stream = stream.clone()
@@ -107,5 +107,28 @@ def lens_edit_is_hfs(
             (bridge.run_with_hooks(tokens, fwd_hooks=hooks), edited_output(hf, tokens, {}, [(outputs[layer], edit)])),
             (lens.lens_vectors(bridge, [9, 12], layer), vectors),
             (lens.lens_vector_dictionary(bridge, layer)[[9, 12]], vectors),
+        ]
+    )
+
+
+def sparse_parts_add_up(
+    bridge: Any, hf: Any, head: str, tokens: Tensor, outputs: list[Site], layer: int, mode: str
+) -> tuple[Tensor, Tensor]:
+    """decompose splits HF's stream along the lens's vectors, best first, and coordinate_patch moves one coordinate."""
+    lens, matrix = lens_of(bridge, layer)
+    vectors = hf.get_submodule(head).weight.float() @ matrix
+    stream = values_at(hf, tokens, {}, [outputs[layer]])[0][0, 1].float()
+    parts = lens.decompose(bridge, tokens, layer, position=1, k=3)
+    inside, closeness = stream @ projector(vectors[parts.selected_support].T), vectors @ stream / vectors.norm(dim=1)
+    source, target = int(parts.support[0]), next(n for n in range(8, 16) if n not in parts.selected_support)
+    patch = lens.coordinate_patch(bridge, tokens, layer, source, target, position=1, k=3, mode=mode, alpha=0.5)
+    return side_by_side(
+        [
+            (closeness[parts.selected_support[0]], closeness.max()),
+            (parts.j_space_component, inside),
+            (parts.non_j_space_component, stream - inside),
+            (parts.reconstruction, stream @ projector(vectors[parts.support].T)),
+            (parts.coordinates @ vectors[parts.support], parts.reconstruction),
+            (patch.patched, stream + 0.5 * parts.coordinates[0] * (vectors[target] - vectors[source])),
         ]
     )

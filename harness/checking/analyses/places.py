@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from harness.checking.analyses.in_hf import Site, calls_at, streams_at
 from harness.checking.analyses.sweeps import Sites
 from harness.models.anatomy import components
@@ -43,31 +45,49 @@ def blocks_in_hf(specimen: Specimen) -> list[Block]:
     ]
 
 
+# An activation's hook, its side in HF, and the parts of a block that may hold it, best first. What follows a
+# sublayer's last projection, or resid_mid, treats each position on its own: a patch does the same further on.
+_ACTIVATIONS = {
+    "resid_pre": ("hook_resid_pre", "input", [""]),
+    "resid_mid": ("hook_resid_mid", "output", [""]),
+    "resid_post": ("hook_resid_post", "output", [""]),
+    "attn_out": ("hook_attn_out", "output", [".attn.o"]),
+    "mlp_out": ("hook_mlp_out", "output", [".ln2_post", ".mlp.out", ".mlp"]),
+    "norm": ("ln1.hook_in", "input", [".ln1"]),
+    "pattern": ("attn.hook_pattern", "softmax", [".attn"]),
+    "z": ("attn.hook_z", "input", [".attn.o"]),
+    **{part: (f"attn.hook_{part}", "output", [f".attn.{part}"]) for part in "qkv"},
+}
+
+
 @once(per_mode=False)
 def activations_in_hf(specimen: Specimen) -> Sites:
-    """For each activation that TL offers a hook for, a site at which a patch of whole positions does the same."""
-    paths, bridge, hooks = components(specimen), specimen.bridge, specimen.bridge.hook_dict
-    cached = bridge.run_with_cache(specimen.text, names_filter=lambda name: name[-7:-1] == ".hook_")[1]
-    sites: Sites = {"embed": {0: ((specimen.embeddings[0], "output"), 1)}}
-    for n in range(len(bridge.blocks)):
-        # What follows a sublayer's last projection, or resid_mid, treats each position on its own.
-        candidates = {
-            "resid_pre": ("hook_resid_pre", "input", [""]),
-            "resid_mid": ("hook_resid_mid", "output", [""]),
-            "resid_post": ("hook_resid_post", "output", [""]),
-            "attn_out": ("hook_attn_out", "output", [".attn.o"]),
-            "mlp_out": ("hook_mlp_out", "output", [".ln2_post", ".mlp.out", ".mlp"]),
-            "norm": ("ln1.hook_in", "input", [".ln1"]),
-            "z": ("attn.hook_z", "input", [".attn.o"]),
-            "pattern": ("attn.hook_pattern", "softmax", [".attn"]),
-            **{part: (f"attn.hook_{part}", "output", [f".attn.{part}"]) for part in "qkv"},
-        }
-        for activation, (hook, side, parts) in candidates.items():
-            layers = sites.setdefault(activation, {})
+    """Each activation that TL has a hook for and that HF computes once, with HF's number of heads."""
+    paths, hooks, found = components(specimen), specimen.bridge.hook_dict, {}
+    for n in range(len(specimen.bridge.blocks)):
+        for activation, (hook, side, parts) in _ACTIVATIONS.items():
             path = next((paths[f"blocks.{n}{part}"] for part in parts if f"blocks.{n}{part}" in paths), None)
-            split = cached.cache_dict.get(f"blocks.{n}.{hook.replace('pattern', 'z')}")
-            if path and f"blocks.{n}.{hook}" in hooks and (split is not None or not hook.startswith("attn.")):
-                layers[n] = (path, side), 1 if split is None else split.shape[2]
-    every = [site for layers in sites.values() for site, _ in layers.values()]
-    calls = calls_at(specimen.eager_hf, specimen.text, {}, every)
-    return {name: {n: at for n, at in layers.items() if len(calls[at[0]]) == 1} for name, layers in sites.items()}
+            if path and f"blocks.{n}.{hook}" in hooks:
+                found[activation, n] = path, side
+    calls = calls_at(specimen.eager_hf, specimen.text, {}, list(found.values()))
+    values = {key: calls[site][0] for key, site in found.items() if len(calls[site]) == 1}
+    sites: Sites = {activation: {} for activation in _ACTIVATIONS}
+    for activation, n in values:
+        if heads := _heads(activation, n, values, specimen.text.numel()):
+            sites[activation][n] = found[activation, n], heads
+    # Some models norm their embeddings, and hook_embed is then what the first block gets.
+    embed = (paths["blocks.0"], "input") if "embed_ln" in paths else (specimen.embeddings[0], "output")
+    return sites | {"embed": {0: (embed, 1)}}
+
+
+def _heads(activation: str, layer: int, values: dict[tuple[str, int], Tensor], tokens: int) -> int | None:
+    """Read off HF's pattern. Keys and values have as many fewer heads as the values are narrower than z."""
+    if activation not in ("pattern", "z", "q", "k", "v"):
+        return 1
+    pattern, z, v = (values.get((name, layer)) for name in ("pattern", "z", "v"))
+    if pattern is None:
+        return None
+    heads = pattern[..., 0].numel() // tokens
+    if activation in ("k", "v"):
+        return None if z is None or v is None else heads * v.numel() // z.numel()
+    return heads

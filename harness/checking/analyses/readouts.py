@@ -10,9 +10,10 @@ from harness.checking.analyses.stacks import Options, as_index
 from harness.models.standalone import wave
 
 
-def read_out_by_hf(hf: Any, x: Tensor, kw: Options, final_norm: str, vectors: Tensor) -> Tensor:
+def read_out_by_hf(hf: Any, final_norm: str, vectors: Tensor) -> Tensor:
     """HF's logits if these [..., position, d_model] vectors reach its final norm."""
-    logits = edited_output(hf, x, kw, [((final_norm, "input"), lambda _: vectors.flatten(0, -3))])
+    rows = vectors.flatten(0, -3)
+    logits = edited_output(hf, torch.full(rows.shape[:2], 9), {}, [((final_norm, "input"), lambda _: rows)])
     return logits.reshape(*vectors.shape[:-1], -1)
 
 
@@ -41,18 +42,14 @@ def lens_reads_hfs_streams(
 ) -> tuple[Tensor, Tensor]:
     """Each entry of logit_lens is what HF's final norm and head make of HF's stream there, under every option."""
     streams = torch.stack([stream for stream, _ in streams_at(hf, x, kw, sites)])
-    logits = read_out_by_hf(hf, x, kw, final_norm, streams)[as_index(options.get("layers"))]
+    logits = read_out_by_hf(hf, final_norm, streams)[as_index(options.get("layers"))]
     logits = logits[:, :, as_index(options.get("positions", -1))][:, as_index(options.get("batch_slice"))]
     return readout_against(cache.logit_lens(**options).readout, logits, options)
 
 
-def readout_is_hfs(
-    bridge: Any, hf: Any, x: Tensor, kw: Options, final_norm: str, hf_resid: Tensor, options: Options
-) -> tuple[Tensor, Tensor]:
+def readout_is_hfs(bridge: Any, hf: Any, final_norm: str, hf_resid: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """logit_readout of any vectors is what HF's final norm and head make of them."""
     from transformer_lens.tools.analysis import logit_readout
 
     vectors = wave(hf_resid.shape).to(hf_resid)
-    return readout_against(
-        logit_readout(bridge, vectors, **options), read_out_by_hf(hf, x, kw, final_norm, vectors), options
-    )
+    return readout_against(logit_readout(bridge, vectors, **options), read_out_by_hf(hf, final_norm, vectors), options)

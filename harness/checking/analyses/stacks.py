@@ -56,6 +56,8 @@ def rows_are_hfs_units(
 
     A multiplier or a norm may follow the projection. So all rows may share a factor, which their sum pins down.
     """
+    if prefix.endswith("H"):
+        (cache := own_copy(cache)).compute_head_results()
     rows, labels = labelled(cache, call, {"layer": -1})
     rows = rows[[labels.index(f"{prefix}{n}") for n in range(sum(label.startswith(prefix) for label in labels))]]
     (active,) = values_at(hf, x, kw, [(projection, "input")])

@@ -7,8 +7,16 @@ import transformers
 from torch import Tensor
 
 
-def cached_mixers(bridge: Any, text: Tensor) -> Any:
-    return bridge.run_with_cache(text, use_cache=False)[1]
+def cached_mixers(bridge: Any, text: Tensor, eager_scan: bool) -> Any:
+    """With `eager_scan` TL runs the recurrence itself, in place of HF's kernel."""
+    mixers = [module for module in bridge.modules() if hasattr(type(module), "compute_ssm_state")]
+    try:
+        for mixer in mixers:
+            mixer.eager_scan = eager_scan
+        return bridge.run_with_cache(text, use_cache=False)[1]
+    finally:
+        for mixer in mixers:
+            mixer.eager_scan = False
 
 
 def mixers_are_listed(cache: Any, layers: list[int]) -> tuple[Tensor, Tensor]:
@@ -24,9 +32,9 @@ def hf_state(hf: Any, tokens: Tensor, layer: int) -> Tensor:
     return state if torch.is_tensor(state) else state[0]
 
 
-def state_is_hfs(bridge: Any, hf: Any, text: Tensor, layer: int, step: int) -> tuple[Tensor, Tensor]:
+def state_is_hfs(bridge: Any, hf: Any, text: Tensor, layer: int, step: int, eager_scan: bool) -> tuple[Tensor, Tensor]:
     """compute_ssm_state gives HF's recurrent state after that token, whichever way it is asked for."""
-    cache, expected = cached_mixers(bridge, text), hf_state(hf, text[:, : step + 1], layer)
+    cache, expected = cached_mixers(bridge, text, eager_scan), hf_state(hf, text[:, : step + 1], layer)
     steps = cache.compute_ssm_state()[layer]
     # A gated delta net has time before its heads, and Mamba after them.
     time = 1 if "linear_attn" in bridge.blocks[layer]._modules else 2
@@ -62,9 +70,11 @@ def nearest(value: Tensor, seen: list[tuple[str, Tensor]]) -> Tensor:
     return min(layouts, key=lambda tensor: float((tensor - value).abs().nan_to_num(1e30).max()))
 
 
-def attention_gives_scan_output(bridge: Any, hf: Any, text: Tensor, layer: int, path: str) -> tuple[Tensor, ...]:
+def attention_gives_scan_output(
+    bridge: Any, hf: Any, text: Tensor, layer: int, path: str, eager_scan: bool
+) -> tuple[Tensor, ...]:
     """The effective attention with dt, applied to the scan's input and with the skip D, gives HF's scan output."""
-    attention = cached_mixers(bridge, text).compute_ssm_effective_attention(include_dt_scaling=True)[layer]
+    attention = cached_mixers(bridge, text, eager_scan).compute_ssm_effective_attention(include_dt_scaling=True)[layer]
     mixer, seen = hf.get_submodule(path), inside_mixer(hf, text, path)
     batch, heads, length, _ = attention.shape
     convolved = next(tensor for operation, tensor in seen if operation == "conv1d")[..., :length]
@@ -74,9 +84,11 @@ def attention_gives_scan_output(bridge: Any, hf: Any, text: Tensor, layer: int, 
     return mixed, nearest(mixed, seen), x.abs() @ attention.abs().mT
 
 
-def forms_of_attention_agree(bridge: Any, hf: Any, text: Tensor, layer: int, path: str) -> tuple[Tensor, Tensor]:
+def forms_of_attention_agree(
+    bridge: Any, hf: Any, text: Tensor, layer: int, path: str, eager_scan: bool
+) -> tuple[Tensor, Tensor]:
     """The plain effective attention lacks only HF's dt, and is the sum over state coordinates where those are kept."""
-    attention = cached_mixers(bridge, text).compute_ssm_effective_attention
+    attention = cached_mixers(bridge, text, eager_scan).compute_ssm_effective_attention
     plain, scaled = attention(layer), attention(layer, include_dt_scaling=True)
     dt = nearest((scaled * plain).sum(-2) / plain.square().sum(-2).clamp(min=1e-30), inside_mixer(hf, text, path))
     forms = [plain]

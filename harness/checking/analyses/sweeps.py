@@ -75,6 +75,7 @@ def chosen_cells_are_hfs(
 
 def sweep_in_hf(hf: Any, clean: Tensor, corrupt: Tensor, sites: Sites, parts: list[str], axes: list[str]) -> Tensor:
     """[activation, *axes, example]. Where an activation has fewer heads than the others, the rest is NaN."""
+
     def sizes(activation: str) -> list[int]:
         named = {"layer": len(sites[activation]), "head": sites[activation][0][1]}
         return [named.get(axis, clean.shape[1]) for axis in axes]
@@ -109,7 +110,10 @@ def whole_sweep_is_hfs(
         grid, baseline = grid.mean(-1), baseline.mean()
     if not options.get("baseline"):
         return result if torch.is_tensor(result) else result.values, grid.nan_to_num()
-    actual, expected = [result.values, result.effect().nan_to_num(1)], [grid.nan_to_num(), (grid - baseline).nan_to_num(1)]
+    actual, expected = (
+        [result.values, result.effect().nan_to_num(1)],
+        [grid.nan_to_num(), (grid - baseline).nan_to_num(1)],
+    )
     return torch.stack(actual), torch.stack(expected)
 
 

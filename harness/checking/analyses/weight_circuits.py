@@ -120,7 +120,9 @@ def block_params_are_hfs(bridge: Any, hf: Any, layer: Layer, number: int, names:
 def stored_params_are_hfs(bridge: Any, hf: Any, stored: dict[str, str]) -> Compared:
     """get_params holds HF's embedding, norm and head parameters."""
     params, theirs = bridge.get_params(), dict(hf.named_parameters(remove_duplicate=False))
-    return side_by_side([(params.get(k, []), theirs[n].T if k.endswith("W_U") else theirs[n]) for k, n in stored.items()])
+    return side_by_side(
+        [(params.get(k, []), theirs[n].T if k.endswith("W_U") else theirs[n]) for k, n in stored.items()]
+    )
 
 
 def position_table_is_hfs(bridge: Any, hf: Any, text: Tensor, path: str) -> Compared:
