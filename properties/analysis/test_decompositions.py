@@ -104,7 +104,8 @@ def check_drawn_call(specimen: Specimen, check: Check, random: Random, call: str
     }
     if call in (NEURONS, FULL):
         view["projection"] = random.choice([None, [], [3]])
-    where = ("apply_ln" if view["apply_ln"] else "rows") + " of part of the batch" * (view["batch"] is not None)
+    where = "rows" if not view["apply_ln"] else "apply_ln at an MLP" if site[1] == "source" else "apply_ln"
+    where += " of part of the batch" * (view["batch"] is not None)
     check(stacks.options_only_change_the_view, call=call, options=options, view=view, site=site, where=where)
 
 

@@ -1,4 +1,4 @@
-"""Reading and editing HF's own forward pass at a site: a module's path, and "input" or "output"."""
+"""Reading and editing HF's own forward pass at a site: a module's path, and a side such as "input"."""
 
 from collections.abc import Callable
 import contextlib
@@ -33,12 +33,12 @@ def edit_at(hf: Any, site: Site, edit: Edit, stack: Any) -> None:
 
     if site[1] == "input":
         hook = module.register_forward_pre_hook(lambda _, *call: with_first_float_edited(call, edit), with_kwargs=True)
-    elif site[1] == "output":
-        hook = module.register_forward_hook(lambda _, __, result: with_first_float_edited(result, edit))
-    else:
+    elif site[1] == "softmax":
         mode = stack.enter_context(Softmax())
         stack.enter_context(module.register_forward_pre_hook(lambda *_: setattr(mode, "inside", True)))
         hook = module.register_forward_hook(lambda *_: setattr(mode, "inside", False))
+    else:
+        hook = module.register_forward_hook(lambda _, __, result: with_first_float_edited(result, edit))
     stack.enter_context(hook)
 
 

@@ -75,6 +75,12 @@ def activations_in_hf(specimen: Specimen) -> Sites:
     for activation, n in values:
         if heads := _heads(activation, n, values, specimen.text.numel()):
             sites[activation][n] = found[activation, n], heads
+    for n in sites["q"].keys() & sites["k"].keys():
+        ((path, _), heads), shared = sites["q"][n], sites["k"][n][1]
+        if (
+            values["q", n].numel() * shared == 2 * values["k", n].numel() * heads
+        ):  # A query, then a gate, for each head.
+            sites["q"][n] = (path, "output before its gate"), heads
     # Some models norm their embeddings, and hook_embed is then what the first block gets.
     embed = (paths["blocks.0"], "input") if "embed_ln" in paths else (specimen.embeddings[0], "output")
     return sites | {"embed": {0: (embed, 1)}}

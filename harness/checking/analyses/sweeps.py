@@ -34,7 +34,8 @@ def scores_patched_in_hf(hf: Any, base: Tensor, sources: list[Tensor], sites: Si
 
         def patch(value: Tensor) -> Tensor:
             split = value.reshape(groups, batch, *((heads, length) if is_pattern else (length, heads)), -1).clone()
-            split[len(sources) + run][index] = split[: len(sources)].mean(0)[index]
+            part = split.chunk(2, -1)[0] if site[1] == "output before its gate" else split
+            part[len(sources) + run][index] = part[: len(sources)].mean(0)[index]
             return split.reshape(value.shape)
 
         return site, patch
