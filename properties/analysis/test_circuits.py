@@ -1,4 +1,5 @@
 from random import Random
+from typing import Any
 
 from harness.checking.analyses import weight_circuits as circuits
 from harness.checking.analyses.weight_circuits import Layer, Layers
@@ -39,7 +40,8 @@ def check_stacked_circuits(specimen: Specimen, check: Check, random: Random, lay
     if len(shapes) > 1 or len(layers) < len(specimen.bridge.blocks_with("attn")):
         check.note("the heads differ from layer to layer, or borrow another layer's keys, so they do not stack")
         return
-    if not all([check(circuits.circuit_is_hfs, layers=layers, name=name, where=name) for name in ("QK", "OV")]):
+    held = [check(circuits.circuit_is_hfs, layers=layers, name=name, where=name) for name in ("QK", "OV")]
+    if not all(held):
         return
     if specimen.mode == "compat":  # The rest reads the same accessors in both modes.
         return
@@ -51,8 +53,8 @@ def check_stacked_circuits(specimen: Specimen, check: Check, random: Random, lay
             check(circuits.composition_is_hfs, layers=layers, mode=mode, where=mode)
         # Heads about as wide as the stream all span it, and only by rounding differ.
         if all(2 * each[0][name].shape[2] <= each[0][name].shape[1] for name in ("W_Q", "W_V")):
-            drawn = {"role": random.choice("QKV"), "order": random.choice(["forward", "all"])}
-            check(circuits.affinity_is_hfs, layers=layers, **drawn)
+            role, order = random.choice("QKV"), random.choice(["forward", "all"])
+            check(circuits.affinity_is_hfs, layers=layers, role=role, order=order)
 
 
 def check_params_and_vectors(specimen: Specimen, check: Check, random: Random, layers: Layers) -> None:
@@ -64,7 +66,10 @@ def check_params_and_vectors(specimen: Specimen, check: Check, random: Random, l
         names = [f"{kind}_{part}" for part in parts for kind in "Wb" if part in layer["paths"]]
         held = check(circuits.block_params_are_hfs, layer=layer, number=number, names=names, where=sublayer)
         for kind in kinds if held and specimen.norm_feeds_head else ():
-            drawn = {"head_index": random.randrange(layer["heads"]) if kind == "OV" else None, "count": 4}
+            drawn: dict[str, Any] = {
+                "head_index": random.randrange(layer["heads"]) if kind == "OV" else None,
+                "count": 4,
+            }
             check(circuits.singular_vectors_are_hfs, layer=layer, number=number, kind=kind, where=kind, **drawn)
 
 
@@ -73,8 +78,8 @@ def check_stored_weights(specimen: Specimen, check: Check) -> None:
     norms = ["ln_final", *(f"{block}.{norm}" for block in blocks(specimen) for norm in ("ln1", "ln2"))]
     stored = {f"{n}.{w[0]}": f"{paths.get(n)}.{w}" for n in norms for w in ("weight", "bias")}
     stored |= {"unembed.W_U": f"{specimen.head}.weight", "unembed.b_U": f"{specimen.head}.bias"}
-    if not specimen.x.is_floating_point():
-        stored |= {"embed.W_E": f"{path}.weight" for path in specimen.embeddings[:1]}
+    if specimen.embeddings and not specimen.x.is_floating_point():
+        stored["embed.W_E"] = f"{specimen.embeddings[0]}.weight"
     if stored := {key: name for key, name in stored.items() if name in theirs}:
         check(circuits.stored_params_are_hfs, stored=stored, exact=True)
     if f"{paths.get('pos_embed')}.weight" in theirs and not specimen.x.is_floating_point():

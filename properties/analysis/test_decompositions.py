@@ -124,7 +124,7 @@ def check_labels(specimen: Specimen, check: Check, random: Random, calls: list[s
         if layers := [n for n in range(depth) if f"blocks.{n}.{part}" in paths]:
             for asked in (call, FULL) if {NEURONS, FULL} <= {*calls} else (call,):
                 n = random.choice(layers)
-                named = {"call": asked, "prefix": f"L{n}{letter}", "projection": paths[f"blocks.{n}.{part}"]}
+                named: Options = {"call": asked, "prefix": f"L{n}{letter}", "projection": paths[f"blocks.{n}.{part}"]}
                 check(stacks.rows_are_hfs_units, **named, where=f"{asked} {part}")
 
 
@@ -173,9 +173,8 @@ def draw_readout(random: Random, length: int = 0) -> Options:
 
 def check_readouts(specimen: Specimen, check: Check) -> None:
     random, (batch, length) = specimen.random("readouts"), specimen.cache["resid_pre", 0].shape[:2]
-    if not check.holds(
-        readouts.lens_reads_hfs_streams, sites=[blocks_in_hf(specimen)[-1].post], options={"layers": [-1]}
-    ):
+    last: Options = {"sites": [blocks_in_hf(specimen)[-1].post], "options": {"layers": [-1], "positions": None}}
+    if not check.holds(readouts.lens_reads_hfs_streams, **last, rerun=False):
         check.note("logit_lens does not give this model's output, which the property logit_lens judges")
         return
     for _ in range(DRAWS):
@@ -184,7 +183,8 @@ def check_readouts(specimen: Specimen, check: Check) -> None:
         sites = list(streams_named(specimen, {"layer": -1, **options}).values())
         cuts = {"positions": draw_cut(random, length), "batch_slice": draw_cut(random, batch)}
         chosen = {"layers": random.choice([None, [-1, 0], [1]])} | cuts | draw_readout(random)
-        check(readouts.lens_reads_hfs_streams, sites=sites, options=options | chosen)
+        rerun = not specimen.kw and random.random() < 0.5
+        check(readouts.lens_reads_hfs_streams, sites=sites, options=options | chosen, rerun=rerun)
 
 
 def check_state_space(specimen: Specimen, check: Check) -> None:

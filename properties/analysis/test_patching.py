@@ -3,7 +3,6 @@ from random import Random
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformer_lens import patching
 from transformer_lens.tools import analysis
 
@@ -13,6 +12,8 @@ from harness.checking.analyses.sweeps import Cell, Sites
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.models.specimen import Specimen
+
+Arguments = dict[str, Any]
 
 HEAD_PARTS = ["z", "q", "k", "v", "pattern"]
 # Each sweep's activations and axes, as its documentation gives them.
@@ -30,7 +31,7 @@ MOST_PASSES = 80  # For one sweep: the largest, on two blocks of four heads.
 HAS_RESULTS = hasattr(patching, "PatchingResult")
 
 
-def draw_prompts(random: Random, batch: int, length: int) -> dict[str, Tensor]:
+def draw_prompts(random: Random, batch: int, length: int) -> Arguments:
     """A clean and a corrupt batch that differ in every token."""
     pairs = torch.tensor([[random.sample(range(8, 16), 2) for _ in range(length)] for _ in range(batch)])
     return {"clean": pairs[..., 0], "corrupt": pairs[..., 1]}
@@ -57,7 +58,7 @@ def draw_cell(random: Random, sites: Sites, activation: str, axes: list[str]) ->
 def check_cells(specimen: Specimen, check: Check, random: Random, sites: Sites) -> set[str]:
     """One cell of every named sweep. Returns the activations that TL patched as HF does."""
     # With autograd on TL patches a copy and returns it; with it off, the tensor itself.
-    given = draw_prompts(random, 2, 3) | {"autograd": specimen.mode == "raw"}
+    given: Arguments = draw_prompts(random, 2, 3) | {"autograd": specimen.mode == "raw"}
     named = {name: (parts[0], axes) for name, (parts, axes) in SWEEPS.items() if len(parts) == 1 and sites[parts[0]]}
     if specimen.mode == "compat":  # Folding the value biases relies on each row of the pattern summing to one.
         named.pop("attn_head_pattern_dest_src_pos", None)
@@ -85,13 +86,13 @@ def passes_of(sites: Sites, parts: list[str], axes: list[str]) -> int:
 def check_whole_sweeps(check: Check, random: Random, sites: Sites, sound: set[str]) -> None:
     possible = [name for name, (parts, _) in SWEEPS.items() if {*parts} <= sound and in_every_block(sites, *parts)]
     possible = [name for name in possible if passes_of(sites, *SWEEPS[name]) <= MOST_PASSES]
-    forms: list[dict[str, Any]] = [{}, {"reduce": "mean"}, {"reduce": "none"}]
+    forms: list[Arguments] = [{}, {"reduce": "mean"}, {"reduce": "none"}]
     for is_stack in (False, True):
         if names := [name for name in possible if name.endswith("every") == is_stack]:
             name = random.choice(names)
             parts, axes = SWEEPS[name]
             options = random.choice(forms) | random.choice([{}, {"baseline": True}]) if HAS_RESULTS else {}
-            sweep = {"name": f"get_act_patch_{name}", "parts": parts, "axes": axes, "options": options}
+            sweep: Arguments = {"name": f"get_act_patch_{name}", "parts": parts, "axes": axes, "options": options}
             check(
                 sweeps.whole_sweep_is_hfs, sites=only(sites, *parts), where=name, **sweep, **draw_prompts(random, 2, 2)
             )
@@ -103,7 +104,11 @@ def check_direct_paths(check: Check, random: Random, sites: Sites) -> None:
     into, depth = random.choice("qkv"), len(sites["resid_pre"])
     if hasattr(patching, "get_act_patch_direct_path") and depth > 1 and in_every_block(sites, "z", "norm", into):
         source = depth - 2, random.randrange(sites["z"][0][1])
-        path = {"source": source, "into": into, "every": random.random() < 0.3 and depth * sites["z"][0][1] <= 8}
+        path: Arguments = {
+            "source": source,
+            "into": into,
+            "every": random.random() < 0.3 and depth * sites["z"][0][1] <= 8,
+        }
         check(sweeps.direct_paths_are_hfs, sites=only(sites, "z", "norm", into), **path, **draw_prompts(random, 2, 3))
 
 
@@ -111,7 +116,7 @@ def check_attribution(check: Check, random: Random, sites: Sites) -> None:
     if not in_every_block(sites, "z", "mlp_out"):
         check.note("attribution patching needs heads and an MLP in every block")
         return
-    nodes = {"sites": only(sites, "embed", "z", "mlp_out"), **draw_prompts(random, 2, 3)}
+    nodes: Arguments = {"sites": only(sites, "embed", "z", "mlp_out"), **draw_prompts(random, 2, 3)}
     if not check(attribution.node_scores_are_first_order, granularity="node", where="nodes", **nodes):
         return
     if not hasattr(analysis, "faithfulness"):  # Edges came with it.
@@ -120,9 +125,9 @@ def check_attribution(check: Check, random: Random, sites: Sites) -> None:
         return
     pair = draw_prompts(random, 1, 2)
     if in_every_block(sites, "norm", *"qkv"):
-        head = draw_cell(random, sites, "z", ["layer", "head"])[1]
+        head: Arguments = draw_cell(random, sites, "z", ["layer", "head"])[1]
         check(attribution.edges_into_head_are_first_order, sites=only(sites, "norm", *"qkv"), **head, **pair)
-    given = {"sites": only(sites, "resid_post", "z", "mlp_out", *"qkv"), **pair}
+    given: Arguments = {"sites": only(sites, "resid_post", "z", "mlp_out", *"qkv"), **pair}
     if check(attribution.faithfulness_is_hfs_ablation, without=[], means=None, where="complete circuit", **given):
         writers = [draw_cell(random, sites, "z", ["layer", "head"]), draw_cell(random, sites, "mlp_out", ["layer"])]
         without = [(activation, at | {"pos": random.randrange(2)}) for activation, at in writers]
@@ -132,25 +137,29 @@ def check_attribution(check: Check, random: Random, sites: Sites) -> None:
 
 def check_interchange(check: Check, random: Random, sites: Sites) -> None:
     layer, (site, _) = random.choice(list(sites["resid_post"].items()))
-    given = dict(zip(("base", "source"), draw_prompts(random, 3, 3).values(), strict=True), layer=layer, site=site)
+    given: Arguments = dict(
+        zip(("base", "source"), draw_prompts(random, 3, 3).values(), strict=True), layer=layer, site=site
+    )
     forms = ["one", "aligned", "mean"] if hasattr(analysis, "PAD_POSITION") else ["one"]
     for probe, form in [*((interchange.interchange_is_hfs, f) for f in forms), (interchange.das_loss_is_hfs, None)]:
         form = form or random.choice(forms)
         widths = {"one": ([1] * 3, [1] * 3), "aligned": ([2, 1, 2], [2, 1, 2]), "mean": ([2, 1, 2], [1, 3, 2])}[form]
-        options = {
+        options: Arguments = {
             "form": form,
             "spans": tuple([random.sample(range(3), width) for width in side] for side in widths),
             "strength": random.choice([1.0, 0.6]),
             "placebo": random.random() < 0.4,
             "batch_size": random.choice([2, 256]),
         }
+        if form == "one":  # Only this form may count from the end.
+            options["spans"][0][0][0] -= 3
         check(probe, options=options, **given)
     check(interchange.bases_span_their_directions, neurons=random.sample(range(8), 3))
 
 
 def check_jacobian_lens(specimen: Specimen, check: Check, random: Random, sites: Sites) -> None:
     outputs, tokens = [site for site, _ in sites["resid_post"].values()], draw_prompts(random, 1, 3)["clean"]
-    given: dict[str, Any] = {"outputs": outputs, "layer": random.randrange(len(outputs) - 1)}
+    given: Arguments = {"outputs": outputs, "layer": random.randrange(len(outputs) - 1)}
     cuts = [None, [-1], [2, 0]]
     kinds = random.sample(["steering", "ablation", "swap"], 3)
     if not all(
@@ -158,7 +167,7 @@ def check_jacobian_lens(specimen: Specimen, check: Check, random: Random, sites:
         for kind in kinds
     ):
         return
-    options = {"positions": random.choice(cuts), "use_jacobian": random.random() < 0.7}
+    options: Arguments = {"positions": random.choice(cuts), "use_jacobian": random.random() < 0.7}
     if "exclude_token_ids" in inspect.signature(analysis.JacobianLens.readout).parameters:
         options["exclude_token_ids"] = random.sample(range(16), random.choice([0, 8]))
     check(jacobian.lens_readout_is_hfs, tokens=tokens, options=options, **given)

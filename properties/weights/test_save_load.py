@@ -129,8 +129,8 @@ def test_save_load(specimen: Specimen, check: Check) -> None:
         check(load_restores_weights, names=names, where=f"weights {kind}", hint=hint)
     ways = ["copy", "inside a module", "assign"]
     if not check.holds(loaded_bridge_is_hfs, ways=ways):
-        # If each way holds alone, the fault is in their sequence.
-        if all([check(loaded_bridge_is_hfs, ways=[way], where=way) for way in ways]):
+        alone = [check(loaded_bridge_is_hfs, ways=[way], where=way) for way in ways]
+        if all(alone):  # Then the fault is in their sequence.
             check(loaded_bridge_is_hfs, ways=ways)
     if specimen.mode == "raw":
         check(wrong_keys_are_reported, pick=specimen.random("keys").random(), exact=True)

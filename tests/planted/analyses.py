@@ -57,6 +57,12 @@ class MlpStopsGradients:
         return super().forward(hidden.detach(), *args, **kwargs)
 
 
+@mixed_into(Llama, "attn")
+class DeclinesPatternsThatItComputes:
+    def hook_fires_post_hoc(self, hook_label):
+        return True
+
+
 @mixed_into(shipped.Qwen3NextArchitectureAdapter, "attn")
 class QueriesWithTheirGate:
     @property
@@ -70,6 +76,11 @@ class SharedKeysTiled:
     def W_K(self):
         keys = super().W_K
         return keys.repeat(self.config.n_heads // len(keys), 1, 1) if len(keys) < self.config.n_heads else keys
+
+
+class NormsSavedUnderOneKey(Llama):
+    def convert_hf_key_to_tl_key(self, hf_key):
+        return super().convert_hf_key_to_tl_key(hf_key).replace("ln2", "ln1")
 
 
 @mixed_into(Llama, "ln2")
@@ -109,9 +120,11 @@ PLANTED = [
     ("decompositions", MAMBA2, StateOneStepLate, ""),
     ("patching", LLAMA, AttnOutIsMlpOut, ""),
     ("patching", LLAMA, MlpStopsGradients, ""),
+    ("patching", LLAMA, DeclinesPatternsThatItComputes, ""),
     ("circuits", "Qwen3NextForCausalLM", QueriesWithTheirGate, ""),
     ("circuits", LLAMA, SharedKeysTiled, "num_key_value_heads"),
     ("save_load", LLAMA, NormIgnoresLoading, ""),
+    ("save_load", LLAMA, NormsSavedUnderOneKey, ""),
     ("save_load", LLAMA, CopiesShareTheMlp, ""),
     ("training", LLAMA, TrainableZeroBias, ""),
     ("training", LLAMA, UntiesTheHead, "tie_word_embeddings"),

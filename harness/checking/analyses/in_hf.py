@@ -1,7 +1,7 @@
 """Reading and editing HF's own forward pass at a site: a module's path, and a side such as "input"."""
 
-from collections.abc import Callable
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch

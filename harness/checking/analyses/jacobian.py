@@ -12,7 +12,7 @@ from harness.models.standalone import wave
 
 
 def jacobian_in_hf(hf: Any, tokens: Tensor, source: Site, target: Site, skip: int) -> Tensor:
-    """The effect of the stream at `source` on that at `target`, summed over later positions and averaged over its own."""
+    """How the stream at `source` moves that at `target`, summed over later positions and averaged over its own."""
     (stream,) = values_at(hf, tokens, {}, [source])
     width = stream.shape[-1]
     zero = stream.new_zeros(width, *stream.shape[1:]).requires_grad_()
@@ -87,7 +87,7 @@ def lens_edit_is_hfs(
 ) -> tuple[Tensor, Tensor]:
     """Steering, ablating and swapping along the lens's vectors give HF's output with the same edit of the stream."""
     lens, matrix = lens_of(bridge, layer)
-    concepts = {"steering": [9], "ablation": [[9, 12]], "swap": [9, 12]}[kind]
+    concepts: Any = {"steering": [9], "ablation": [[9, 12]], "swap": [9, 12]}[kind]
     strength = {} if kind == "ablation" else {"alpha": 0.5}
     hooks = getattr(lens, f"{kind}_hooks")(bridge, *concepts, [layer], positions=positions, **strength)
     vectors, at = hf.get_submodule(head).weight[[9, 12]].float() @ matrix, positions or slice(None)

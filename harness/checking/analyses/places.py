@@ -30,7 +30,7 @@ def blocks_in_hf(specimen: Specimen) -> list[Block]:
     paths, sites = components(specimen), []
     for n in range(len(specimen.bridge.blocks)):
         block, mlp = paths[f"blocks.{n}"], paths.get(f"blocks.{n}.mlp") or paths.get(f"blocks.{n}.mlp.in")
-        sites.append([(block, "input"), (mlp, "source") if mlp else None, (block, "output")])
+        sites.append(((block, "input"), (mlp, "source") if mlp else None, (block, "output")))
     every = [site for three in sites for site in three if site]
     streams = dict(zip(every, streams_at(specimen.hf, specimen.x, specimen.kw, every), strict=True))
     return [
@@ -38,7 +38,7 @@ def blocks_in_hf(specimen: Specimen) -> list[Block]:
             pre,
             mid,
             post,
-            is_sequential=bool(mid) and not streams[mid][0].equal(streams[pre][0]),
+            is_sequential=mid is not None and not streams[mid][0].equal(streams[pre][0]),
             normed=tuple(site for site in (pre, mid, post) if site and streams[site][1]),
         )
         for pre, mid, post in sites

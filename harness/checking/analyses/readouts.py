@@ -38,13 +38,16 @@ def readout_against(readout: Any, logits: Tensor, options: Options) -> tuple[Ten
 
 
 def lens_reads_hfs_streams(
-    cache: Any, hf: Any, x: Tensor, kw: Options, final_norm: str, sites: list[Site], options: Options
+    cache: Any, hf: Any, x: Tensor, kw: Options, final_norm: str, sites: list[Site], options: Options, rerun: bool
 ) -> tuple[Tensor, Tensor]:
     """Each entry of logit_lens is what HF's final norm and head make of HF's stream there, under every option."""
+    from transformer_lens.tools.analysis import logit_lens
+
     streams = torch.stack([stream for stream, _ in streams_at(hf, x, kw, sites)])
     logits = read_out_by_hf(hf, final_norm, streams)[as_index(options.get("layers"))]
     logits = logits[:, :, as_index(options.get("positions", -1))][:, as_index(options.get("batch_slice"))]
-    return readout_against(cache.logit_lens(**options).readout, logits, options)
+    result = logit_lens(cache.model, x, **options) if rerun else cache.logit_lens(**options)
+    return readout_against(result.readout, logits, options)
 
 
 def readout_is_hfs(bridge: Any, hf: Any, final_norm: str, hf_resid: Tensor, options: Options) -> tuple[Tensor, Tensor]:

@@ -30,6 +30,12 @@ def labelled(cache: Any, call: str, options: Options) -> tuple[Tensor, list[str]
     return getattr(own_copy(cache), call)(**options, return_labels=True)
 
 
+def numbered(labels: list[str], right: list[str]) -> Compared:
+    """Labels as their places in the right list, counted from one, and that list's own."""
+    places = [right.index(label) + 1.0 if label in right else 0.0 for label in labels]
+    return torch.tensor(places), torch.arange(len(right)) + 1.0
+
+
 def rows_sum_to_stream(
     bridge: Any, cache: Any, hf: Any, x: Tensor, kw: Options, call: str, options: Options, site: Site
 ) -> Compared:
@@ -44,7 +50,7 @@ def accumulated_rows_are_hfs_streams(
     """accumulated_resid holds the streams that its options name, and each is HF's."""
     rows, labels = labelled(cache, "accumulated_resid", options)
     if labels != list(sites):
-        return torch.tensor([label in sites for label in labels]).float(), torch.arange(2.0, len(sites) + 2)
+        return numbered(labels, list(sites))
     streams = torch.stack([stream for stream, _ in streams_at(hf, x, kw, list(sites.values()))])
     return comparable(bridge, rows), comparable(bridge, streams)
 
@@ -111,7 +117,7 @@ def options_select_rows(cache: Any, call: str, options: Options, depth: int) -> 
         lists.append(cache.decompose_resid_labels(**options))
     for given in lists:
         if given != wanted + rest:
-            return tuple(torch.tensor([float(sum(n.encode())) for n in side]) for side in (given, wanted + rest))
+            return numbered(given, wanted + rest)
     return rows[: len(rows) - len(rest)], whole[[names.index(name) for name in wanted]]
 
 

@@ -62,7 +62,7 @@ def chosen_cells_are_hfs(
     bridge: Any, hf: Any, clean: Tensor, corrupt: Tensor, sites: Sites, cells: dict[str, Cell], autograd: bool
 ) -> Compared:
     """Given an index_df, each named sweep scores the cell as HF does with the same patch."""
-    import pandas
+    import pandas  # type: ignore[import-untyped]
     from transformer_lens import patching
 
     cache, actual = clean_cache(bridge, clean, [activation for activation, _ in cells.values()]), []
