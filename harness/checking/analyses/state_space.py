@@ -9,7 +9,9 @@ from torch import Tensor
 
 def cached_mixers(bridge: Any, text: Tensor, eager_scan: bool) -> Any:
     """With `eager_scan` TL runs the recurrence itself, in place of HF's kernel."""
-    mixers = [module for module in bridge.modules() if hasattr(type(module), "compute_ssm_state")]
+    from transformer_lens.model_bridge.generalized_components.ssm_protocol import find_ssm_mixer
+
+    mixers = [mixer for mixer in map(find_ssm_mixer, bridge.blocks) if mixer is not None]
     try:
         for mixer in mixers:
             mixer.eager_scan = eager_scan
