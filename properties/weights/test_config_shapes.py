@@ -5,6 +5,7 @@ from torch import Tensor
 
 from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.structure.promises import attention_name, named_blocks
 from harness.models.anatomy import blocks
 from harness.models.inputs import InputKind
 from harness.models.specimen import Specimen
@@ -42,6 +43,11 @@ def accessors_give_projection(
         y = y.reshape(-1, 2, w.shape[-1])[:, 0]  # This projection also makes each head's output gate.
     w = w.flatten(0, 1) if part == "o" else w.permute(1, 0, 2).flatten(1) if part in "qkv" else w
     return (x.reshape(-1, len(w)) @ w + (0 if b is None else b.flatten())).flatten(), y.flatten()
+
+
+def query_weight_has_hfs_heads(bridge: Any, owner: str, heads: int, width: int) -> tuple[Tensor, Tensor]:
+    """W_Q has as many heads as HF's attention, each as wide as the queries that meet the keys there."""
+    return torch.tensor(bridge.get_submodule(owner).W_Q.shape[::2]).float(), torch.tensor([heads, width]).float()
 
 
 def stack_is_the_layers(bridge: Any, owners: list[str], name: str) -> tuple[Tensor, Tensor]:
@@ -88,6 +94,16 @@ def _real_sizes(specimen: Specimen, owners: list[str]) -> dict[str, list[int]]:
     return {name: sorted(set(real)) for name, real in sizes.items() if real}
 
 
+def _check_query_widths(specimen: Specimen, check: Check) -> None:
+    """A projection can make more than queries, such as a gate, so reproducing it does not settle W_Q's width."""
+    for name, block in named_blocks(specimen):
+        for attention in block.attentions:
+            owner = f"{name}.{attention_name(specimen, name, attention)}"
+            if attention.keys is not None and f"{owner}.q.hook_in" in specimen.cache.cache_dict:
+                heads, width = attention.softmax.output.shape[:-2].numel(), attention.keys.shape[-1]
+                check(query_weight_has_hfs_heads, owner=owner, heads=heads, width=width, where="W_Q", exact=True)
+
+
 @claim()
 def test_config_shapes(specimen: Specimen, check: Check) -> None:
     """cfg sizes and the W_* and b_* accessors agree with the real weights."""
@@ -114,6 +130,8 @@ def test_config_shapes(specimen: Specimen, check: Check) -> None:
             )
             for owner in having
         ]
+        if part == "q" and any(held):
+            _check_query_widths(specimen, check)
         if held and all(held) and having[0].startswith("blocks."):
             for name in (weight, bias):
                 layers = [getattr(bridge.get_submodule(owner), name, None) for owner in having]
