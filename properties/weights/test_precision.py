@@ -1,0 +1,142 @@
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformer_lens import SVDInterpreter
+
+from harness.checking.checks import Check
+from harness.checking.claims import claim
+from harness.checking.half import check_on, half_dtype, half_specimen
+from harness.core.outcomes import Outcome
+from harness.models.specimen import Specimen
+from harness.models.standalone import comparable, output
+
+Bounded = tuple[float, float]
+
+MARGIN = 4
+"""How many times HF's own error the bridge may have. Processing rounds every weight a second time."""
+
+
+def typical_error(values: Tensor, exact: Tensor) -> float:
+    """The median over positions, since rounding can send a single token to another expert."""
+    errors = (values.double() - exact).square().mean(-1).sqrt()
+    return float(errors.median()) if errors.isfinite().all() else float("inf")
+
+
+def error_and_bound(
+    bridge: Any, result: Tensor, new_hf: Callable[[], Any], hf_logits: Tensor, x: Tensor, kw: dict[str, Any]
+) -> Bounded:
+    """Two equal numbers if the result is within the bound."""
+    widened = {name: value.float() if value.is_floating_point() else value for name, value in kw.items()}
+    exact = output(new_hf().float(), x.float() if x.is_floating_point() else x, widened).double()
+    hfs_error = max(typical_error(hf_logits, exact), typical_error(exact.to(hf_logits.dtype), exact))
+    error = typical_error(comparable(bridge, result.double()), comparable(bridge, exact))
+    return max(error, MARGIN * hfs_error), MARGIN * hfs_error
+
+
+def output_is_as_close_as_hfs(
+    bridge: Any, new_hf: Callable[[], Any], hf_logits: Tensor, x: Tensor, kw: dict[str, Any], options: dict[str, Any]
+) -> Bounded:
+    """In half precision the bridge's output is about as close to float32 as HF's is."""
+    return error_and_bound(bridge, bridge(x, **kw, **options), new_hf, hf_logits, x, kw)
+
+
+def cached_output_is_as_close_as_hfs(
+    bridge: Any, new_hf: Callable[[], Any], hf_logits: Tensor, x: Tensor, kw: dict[str, Any]
+) -> Bounded:
+    """In half precision run_with_cache's output is about as close to float32 as HF's is."""
+    return error_and_bound(bridge, bridge.run_with_cache(x, **kw)[0], new_hf, hf_logits, x, kw)
+
+
+def output_without_cache_is_finite(bridge: Any, x: Tensor, kw: dict[str, Any]) -> Bounded:
+    return float(bridge(x, **kw, use_cache=False).isfinite().all()), 1.0
+
+
+def analysis_is_finite(bridge: Any, cache: Any, x: Tensor, analysis: Callable[[Any, Any, Tensor], Tensor]) -> Bounded:
+    """An analysis that runs in float32 also runs in half precision, and gives finite numbers."""
+    return float(analysis(bridge, cache, x).isfinite().all()), 1.0
+
+
+def decomposition(bridge: Any, cache: Any, x: Tensor) -> Tensor:
+    return cache.decompose_resid(apply_ln=True)
+
+
+def accumulation(bridge: Any, cache: Any, x: Tensor) -> Tensor:
+    return cache.accumulated_resid(apply_ln=True)
+
+
+def head_results(bridge: Any, cache: Any, x: Tensor) -> Tensor:
+    return cache.stack_head_results()
+
+
+def neuron_results(bridge: Any, cache: Any, x: Tensor) -> Tensor:
+    return cache.stack_neuron_results(-1, pos_slice=-1)
+
+
+def attribution(bridge: Any, cache: Any, x: Tensor) -> Tensor:
+    return cache.logit_attrs(cache.decompose_resid(), x)
+
+
+def ov_singular_vectors(bridge: Any, cache: Any, x: Tensor) -> Tensor:
+    return SVDInterpreter(bridge).get_singular_vectors("OV", 0, num_vectors=2, head_index=0)
+
+
+def mlp_singular_vectors(bridge: Any, cache: Any, x: Tensor) -> Tensor:
+    interpreter = SVDInterpreter(bridge)
+    return torch.cat([interpreter.get_singular_vectors(kind, 0, num_vectors=2) for kind in ("w_in", "w_out")])
+
+
+def ov_eigenvalues(bridge: Any, cache: Any, x: Tensor) -> Tensor:
+    return bridge.OV.eigenvalues
+
+
+def composition_scores(bridge: Any, cache: Any, x: Tensor) -> Tensor:
+    scores = bridge.all_composition_scores("Q")
+    return getattr(scores, "scores", scores)
+
+
+def loss(bridge: Any, cache: Any, x: Tensor) -> Tensor:
+    return bridge(x, return_type="loss")
+
+
+_ANALYSES = (
+    decomposition,
+    accumulation,
+    head_results,
+    neuron_results,
+    attribution,
+    ov_singular_vectors,
+    mlp_singular_vectors,
+    ov_eigenvalues,
+    composition_scores,
+    loss,
+)
+
+
+@claim(cases="few")
+def test_precision(specimen: Specimen, check: Check) -> None:
+    """In bfloat16 and float16 the bridge and its analyses run wherever HF does, about as close to float32 as HF is."""
+    half, dtype = half_specimen(specimen), half_dtype(specimen)
+    if half is None:
+        check.skip(f"HF itself does not run this model in {dtype}")
+    if half.mode != specimen.mode:
+        half.enter_compatibility_mode()
+    in_half, in_full = check_on(half, check), check_on(specimen, check)
+
+    def blame_dtype(outcome: Outcome, works_in_float32: Callable[[], Outcome]) -> None:
+        if outcome.failure and not works_in_float32():
+            check.note("a call fails in float32 too, so the dtype is not at fault")
+        else:
+            check.record(outcome)
+
+    if not check.record(in_half(output_is_as_close_as_hfs, options={}, where=dtype)):
+        return
+    uncached = in_half(output_is_as_close_as_hfs, options={"use_cache": False}, where=f"{dtype}, use_cache=False")
+    blame_dtype(uncached, partial(in_full, output_without_cache_is_finite))
+    check.require_cache()
+    if check.record(in_half(cached_output_is_as_close_as_hfs, where=dtype)) and specimen.mode == "compat":
+        for analysis in _ANALYSES:
+            outcome = in_half(analysis_is_finite, analysis=analysis, where=analysis.__name__)
+            blame_dtype(outcome, partial(in_full, analysis_is_finite, analysis=analysis))
