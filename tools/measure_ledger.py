@@ -33,7 +33,7 @@ def main() -> None:
         for verdict in session.run_cases([(entry.pinned, name) for name in entry.properties]):
             for failure in verdict.failures:
                 if entry.resembles(entry.pinned, failure):
-                    record(entry.id, failure)
+                    record(entry.bug, failure)
     for path in arguments.reports:
         for result in read_model(path, Report, "JSON report").results:
             for finding in result.present():

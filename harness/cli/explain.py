@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     options = Options.parsed(arguments)
-    bugs = sorted(map(described, ledger_for(options).finding), key=lambda bug: harm(bug.kind, bug.by_default))
+    bugs = sorted(described(ledger_for(options)), key=lambda bug: harm(bug.kind, bug.by_default))
     by_id = {bug.id.lower(): bug for bug in bugs}
     parts = [
         _explained(by_id[name.lower()]) if name.lower() in by_id else _of_architecture(name, bugs)

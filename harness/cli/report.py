@@ -24,7 +24,7 @@ def _read(path: Path) -> Report:
     """A report from 0.2 has only the ids of its known bugs. The packaged ledger has the words for them."""
     report = read_model(path, Report, "JSON report")
     if ids := {finding.known for finding, _ in report.findings() if finding.known and not report.known_bugs}:
-        report.known_bugs = [described(entry) for entry in read_ledger(PACKAGED).finding if entry.id in ids]
+        report.known_bugs = [bug for bug in described(read_ledger(PACKAGED)) if bug.id in ids]
     return report
 
 

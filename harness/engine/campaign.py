@@ -133,9 +133,9 @@ class Campaign:
                 settings=settings,
                 case=shrunk.case,
                 requires=self._requires,
-                known=entry.id if entry and shrunk.standing is Standing.KNOWN else None,
+                known=entry.bug if entry and shrunk.standing is Standing.KNOWN else None,
             )
             if entry and finding.known is None:
-                finding.hint = f"It looks like the known bug {entry.id}, but that one gives other numbers."
+                finding.hint = f"It looks like the known bug {entry.bug}, but that one gives other numbers."
             findings.setdefault((finding.signature(), frozenset(shrunk.trigger), finding.known), finding)
         return list(findings.values())

@@ -14,20 +14,27 @@ def condition(entry: Entry) -> str:
     return "; unless ".join([required or "always", *unless])
 
 
-def described(entry: Entry) -> KnownBug:
-    return KnownBug(
-        id=entry.id,
-        title=entry.title,
-        cause=" ".join(entry.cause.split()),
-        kind=entry.kind,
-        by_default=entry.by_default,
-        condition=condition(entry),
-        architectures=entry.architectures,
-        properties=entry.properties,
-    )
+def described(ledger: Ledger) -> list[KnownBug]:
+    """One for each root cause, with its parts."""
+    parts: dict[str, list[Entry]] = {entry.id: [entry] for entry in ledger.finding if entry.part_of is None}
+    for entry in (entry for entry in ledger.finding if entry.part_of):
+        parts[entry.bug].append(entry)
+    return [
+        KnownBug(
+            id=whole.id,
+            title=whole.title,
+            cause=" ".join(" ".join(dict.fromkeys(entry.cause.strip() for entry in (whole, *rest))).split()),
+            kind=whole.kind,
+            by_default=whole.by_default,
+            condition="; or else ".join(dict.fromkeys(map(condition, (whole, *rest)))),
+            architectures=list(dict.fromkeys(key for entry in (whole, *rest) for key in entry.architectures)),
+            properties=list(dict.fromkeys(name for entry in (whole, *rest) for name in entry.properties)),
+        )
+        for whole, *rest in parts.values()
+    ]
 
 
-def touches(bug: KnownBug | Entry, architecture: str) -> bool:
+def touches(bug: KnownBug, architecture: str) -> bool:
     return matches_any(architecture, bug.architectures)
 
 
@@ -38,4 +45,4 @@ def is_shared(bug: KnownBug) -> bool:
 
 def known_bugs(ledger: Ledger, architectures: Collection[str]) -> list[KnownBug]:
     """The entries that can apply to any of these architectures."""
-    return [described(entry) for entry in ledger.finding if any(touches(entry, key) for key in architectures)]
+    return [bug for bug in described(ledger) if any(touches(bug, key) for key in architectures)]

@@ -31,6 +31,7 @@ def _measured() -> dict[str, dict[str, float]]:
 
 
 class Entry(Conditional):
+    part_of: str | None = None  # The entry for the same root cause, which this one shows under other conditions.
     title: str
     kind: BugKind | None = None
     by_default: bool | None = None  # Whether a family's default config triggers it.
@@ -47,6 +48,11 @@ class Entry(Conditional):
     @classmethod
     def _from_json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value  # TOML cannot spell null.
+
+    @property
+    def bug(self) -> str:
+        """The id that reports show."""
+        return self.part_of or self.id
 
     def resembles(self, case: Case, failure: Failure) -> bool:
         """The symptom, the place and the conditions are this bug's, whatever the numbers."""
@@ -69,7 +75,7 @@ class Entry(Conditional):
         return all(conditions.holds(clause, facts) for clause in self.wrong_by)
 
     def _has_the_answer(self, failure: Failure) -> bool:
-        recorded = (_measured().get(self.id, {}) | self.fingerprints).get(failure.trial or "")
+        recorded = (_measured().get(self.bug, {}) | self.fingerprints).get(failure.trial or "")
         if recorded is None or failure.fingerprint is None:
             return True
         return math.isclose(failure.fingerprint, recorded, rel_tol=10 * TOLERANCE, abs_tol=TOLERANCE)
@@ -81,17 +87,20 @@ class Ledger(Frozen):
     refusal: list[Refusal] = []  # In addition to the packaged list.
 
     @model_validator(mode="after")
-    def _ids_differ(self) -> "Ledger":
+    def _ids_are_sound(self) -> "Ledger":
         ids = [entry.id for entry in self.finding]
         if repeated := sorted({name for name in ids if ids.count(name) > 1}):
             raise ValueError(f"the id {repeated[0]!r} is used twice")
+        wholes = {entry.id for entry in self.finding if entry.part_of is None}
+        for entry in (entry for entry in self.finding if entry.bug not in wholes):
+            raise ValueError(f"{entry.id} is part of {entry.part_of!r}, which is absent or is itself a part")
         return self
 
     def refusals(self) -> list[Refusal]:
         return packaged_refusals() + self.refusal
 
     def entry_for(self, case: Case, failure: Failure) -> str | None:
-        return next((entry.id for entry in self.finding if entry.covers(case, failure)), None)
+        return next((entry.bug for entry in self.finding if entry.covers(case, failure)), None)
 
     def lookalike(self, case: Case, failure: Failure) -> Entry | None:
         """The entry that covers the failure, or else one that would but for the numbers."""

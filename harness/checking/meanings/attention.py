@@ -31,7 +31,9 @@ def attention_meanings(layer: Layer, site: Attention) -> dict[str, list[Place]]:
         if site.is_latent:  # Its class documents these three as they enter the products.
             meanings[f"hook_{part}"] = final[::-1]
             continue
-        projected = Place(line[-1], role, shapes[part], _memory_order(line[-1]), slack)
+        # A query projection may make an output gate too, which is no part of the queries.
+        first = next(node for node in line[::-1] if part != "q" or node.value.numel() == line[0].value.numel())
+        projected = Place(first, role, shapes[part], _memory_order(first), slack)
         size = projected.node.value.numel()
         meanings[f"hook_{part}"] = meanings[f"{part}.hook_out"] = [] if site.is_clamped else [projected]
         if part != "v":
