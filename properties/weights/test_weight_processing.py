@@ -189,7 +189,7 @@ def _check_attention(specimen: Specimen, check: Check, folds: bool, refactors: b
     for attn in _attentions(specimen):
         if folds and f"{attn}.v.hook_in" in cached:
             check(value_bias_is_zero, attn=attn, where=f"{attn}.b_V", unless=_said(specimen, "fold_value_biases", attn))
-        if refactors and f"{attn}.q.hook_out" in cached:
+        if refactors and f"{attn}.q.hook_out" in cached and _has_weight(specimen.bridge.get_submodule(attn), "W_O"):
             said = _said(specimen, "refactor_factored_attn_matrices", attn)
             if check(refactored_w_o_is_orthonormal, attn=attn, where=f"{attn}.W_O", unless=said):
                 check(refactored_qk_is_even, attn=attn, where=f"{attn}.W_Q", unless=said)
