@@ -34,6 +34,13 @@ def _versions(versions: dict[str, str]) -> str:
     return ", ".join(f"{name} {versions[name]}" for name in ("transformer-lens", "transformers", "torch"))
 
 
+def _hook_share(report: Report, name: str) -> str:
+    lists = [coverage.hooks[name] for coverage in report.coverage if name in coverage.hooks]
+    compared = sum(len(hooks.compared) for hooks in lists)
+    fired = compared + sum(len(hooks.not_compared) for hooks in lists)
+    return f"| `{name}` | {compared} | {fired} | {compared / max(1, fired):.1%} |"
+
+
 def support_page(report: Report) -> str:
     rows: dict[str, dict[str, Result]] = {}
     for result in report.results:
@@ -48,6 +55,10 @@ def support_page(report: Report) -> str:
         f"{sum(c.drawn for c in report.coverage)} planned configs, and at most {worst.rejected} of one architecture.\n",
         "| Property | Architectures on which it was compared |\n|---|---|",
         *(f"| `{name}` | {count} |" for name, count in compared.most_common()),
+        "\n## Hooks\n",
+        "A hook counts once for each architecture on which it fires, whatever the number of layers. Aliases count too.\n",
+        "| Property | Hooks compared | Of | Share |\n|---|---|---|---|",
+        *(_hook_share(report, name) for name in ("hook_values", "hook_edits")),
         "\n## By architecture\n",
         "A number counts the models compared. K marks a [known finding](known-findings.md), n/a a claim that does",
         "not apply or that TL refuses, and none an architecture whose model code transformers does not ship.\n",
