@@ -63,7 +63,7 @@ def test_patching_resid_mid_fails_by_script_and_an_edit_in_place_does_not(check)
     (finding,) = [finding for finding in result.findings if finding.where == "blocks.0.hook_resid_mid"]
     assert (finding.config, finding.case.edit) == ({}, "returned")
     in_place = Path(finding.reproducer).with_name("in_place.py")
-    in_place.write_text(finding.script.replace(" in_place=False", " in_place=True"))
+    in_place.write_text(finding.script.replace("in_place=False", "in_place=True"))
     assert outcomes([Path(finding.reproducer), in_place]) == ["AssertionError", "passed"]
 
 

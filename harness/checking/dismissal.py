@@ -77,6 +77,7 @@ class _Scrutiny:
     def __init__(self, evaluator: Evaluator, case: Case, name: str) -> None:
         self._evaluator, self._case, self._name = evaluator, case, name
         self._reruns: dict[str, Evaluation] = {}
+        self._roundings: dict[str, float] = {}
 
     def of(self, verdict: Verdict) -> Verdict:
         outcomes = []
@@ -88,12 +89,11 @@ class _Scrutiny:
     def _explanation(self, failure: Failure) -> str | None:
         if failure.error is None:
             return None
-        single, saw_tie = self._watched
+        _, saw_tie = self._watched
         if saw_tie and self._is_gone(failure, self._rerun(nudge=_NUDGE)):
             return "a top-k choice or a ReLU in HF is too close to call, and the failure goes when the weights move"
         if TOLERANCE < failure.error < _NO_ROUNDING and any(
-            failure.error <= _ROUNDING_FACTOR * _hf_rounding(single, self._rerun(**change), failure.probe)
-            for change in _ROUNDINGS
+            failure.error <= _ROUNDING_FACTOR * self._rounding(failure.probe, **change) for change in _ROUNDINGS
         ):
             return "HF's own result moves about as far in float64, or when the last bit of its weights changes"
         return None
@@ -113,6 +113,11 @@ class _Scrutiny:
     def _watched(self) -> tuple[Evaluation, bool]:
         with _TieWatcher() as watcher:
             return self._evaluator(self._case, [self._name], keep_answers=True), watcher.saw_tie
+
+    def _rounding(self, probe: str, **change: Any) -> float:
+        if (key := f"{probe} {change}") not in self._roundings:
+            self._roundings[key] = _hf_rounding(self._watched[0], self._rerun(**change), probe)
+        return self._roundings[key]
 
     def _rerun(self, **change: Any) -> Evaluation:
         if (key := repr(change)) not in self._reruns:

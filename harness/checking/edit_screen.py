@@ -18,7 +18,7 @@ from harness.checking.meanings.place import Form, Place, arranged
 from harness.core.outcomes import TOLERANCE
 from harness.models.specimen import Specimen, once
 from harness.models.standalone import wave, weighted_sum
-from harness.models.tolerance import agree, relative_error
+from harness.models.tolerance import relative_error
 from harness.models.trace import Node
 
 Gradients = dict[str, Tensor]
@@ -86,7 +86,8 @@ def _without_meddlers(specimen: Specimen, run: Callable[[list[str]], tuple[Tenso
             result, gradients = run(names)
         except Exception:  # The edits one by one will name the culprit.
             return False
-        found.update(gradients if (neutral := agree(result, specimen.logits)) else {})
+        neutral = relative_error(result, specimen.logits) < 10 * TOLERANCE  # Only a screen: the gradients decide.
+        found.update(gradients if neutral else {})
         return neutral
 
     meddlers = _meddlers(specimen).setdefault(tuple(specimen.flags), set())

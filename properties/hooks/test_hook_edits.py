@@ -1,3 +1,5 @@
+from typing import Any
+
 from harness.checking import edit_probes as probes
 from harness.checking.checks import Check, Hint
 from harness.checking.claims import claim
@@ -8,7 +10,7 @@ from harness.checking.edit_screen import (
     screened,
     target_at,
 )
-from harness.checking.hooks import canonical_names, hooked_tensors, is_shut
+from harness.checking.hooks import by_kind, canonical_names, culprits, hooked_tensors, is_shut
 from harness.checking.meanings import meanings
 from harness.checking.meanings.place import Form
 from harness.core.outcomes import TOLERANCE, Outcome, without_layers
@@ -82,11 +84,9 @@ def _check_edits(specimen: Specimen, check: Check, targets: list[Target]) -> lis
 
 
 def _check_edit(check: Check, target: Target, in_place: bool) -> Outcome:
-    edit = {"places": {target.name: target.spec}, "in_place": in_place}
-    if in_place and target.place.is_input and check.holds(probes.edit_has_hfs_effect, hf_in_place=True, **edit):
-        return check.passed()
     hint = Hint(f"The edit should act on HF's {target.place.role}.", target.place.role)
-    outcome = check(probes.edit_has_hfs_effect, where=target.name, hint=hint, hf_in_place=False, **edit)  # type: ignore[arg-type]
+    places = {target.name: target.spec}
+    outcome = check(probes.edit_has_hfs_effect, where=target.name, hint=hint, places=places, in_place=in_place)
     if outcome and not in_place:
         return check(probes.edit_keeps_its_graph, where=target.name, name=target.name, place=target.spec)
     return outcome
@@ -99,10 +99,13 @@ def _check_together(specimen: Specimen, check: Check, sound: list[Target], unsou
     # The last name of each hook point, so that edits are also addressed through aliases.
     each = {canonical[target.name]: target for target in sound if canonical[target.name] not in spoilt}
     gentle = {target.name: target.spec | {"size": target.spec["size"] / 10} for target in each.values()}
-    if not check.holds(probes.edit_has_hfs_effect, places=gentle, in_place=False, hf_in_place=False):
-        one_of_each_kind = {without_layers(target.name): target for target in each.values()}
-        if all([_check_edit(check, target, False) for target in one_of_each_kind.values()]):  # noqa: C419
-            check(probes.edit_has_hfs_effect, where="several hooks", places=gentle, in_place=False, hf_in_place=False)
+
+    def edits(names: list[str]) -> dict[str, Any]:
+        return {"places": {name: gentle[name] for name in names}, "in_place": False}
+
+    for names in culprits(list(gentle), lambda names: check.holds(probes.edit_has_hfs_effect, **edits(names))):
+        where = names[0] if len(by_kind(names)) == 1 else "several hooks together"
+        check(probes.edit_has_hfs_effect, where=where, **edits(names))
 
 
 def _check_other_edit(specimen: Specimen, check: Check, target: Target) -> Outcome:

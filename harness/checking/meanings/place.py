@@ -39,10 +39,6 @@ class Place:
     folded_from: Node | None = None  # The place in HF's own terms, if `node` is it before a folded gain.
 
     @property
-    def is_input(self) -> bool:
-        return (self.folded_from or self.node).operation == "in"
-
-    @property
     def fits(self) -> bool:
         """Whether the tensor can take the shape."""
         if self.shape is None or self.form not in (Form.PLAIN, Form.SCORES):
