@@ -70,12 +70,6 @@ class MlpWritesAMean(Gpt2):
         bridge.blocks[-1].mlp.out.weight.data += 0.1
 
 
-class AlwaysCentresLogits(Llama):
-    def postprocess_weights(self, bridge):
-        weight = bridge.unembed.weight
-        weight.data = weight.data - weight.data.mean(0)
-
-
 class GateInQueryWeight(Qwen3Next):
     """As TL 3.7.1 had it."""
 
