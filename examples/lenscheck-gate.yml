@@ -1,10 +1,9 @@
 # Copy to .github/workflows/ in a TransformerLens repository, and set the repository variable
-# LENSCHECK_SOURCE to what pip should install: a git URL of lenscheck, such as git+https://HOST/PATH.git@TAG.
+# LENSCHECK_SOURCE to what should be installed: a git URL of lenscheck, such as git+https://HOST/PATH.git@TAG.
 name: lenscheck
 
-on:
-  pull_request:
-    paths: ["transformer_lens/**"]
+# No `paths` filter: a required check that is skipped that way stays pending for ever.
+on: pull_request
 
 permissions:
   contents: read
@@ -18,13 +17,17 @@ jobs:
         with:
           fetch-depth: 0 # The gate needs the merge base.
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: astral-sh/setup-uv@v7
         with:
-          python-version: "3.12"
+          python-version: "3.10"
+          activate-environment: true
+          enable-cache: true
       - name: Install
         env:
           SOURCE: ${{ vars.LENSCHECK_SOURCE }}
-        run: pip install . "lenscheck[vision] @ ${SOURCE:?set the LENSCHECK_SOURCE variable}"
+        run: |
+          uv sync --frozen
+          uv pip install "lenscheck @ ${SOURCE:?set the LENSCHECK_SOURCE variable}"
       - name: Gate
         run: lenscheck gate --out "$RUNNER_TEMP/lenscheck" --html "$RUNNER_TEMP/lenscheck/report.html"
       - uses: actions/upload-artifact@v4

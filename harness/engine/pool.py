@@ -22,6 +22,7 @@ from typing import Any, Self
 import psutil
 
 from harness.core.errors import UsageError
+from harness.engine.checkout import import_from, prefer_checkout
 
 Task = Callable[..., Iterator[Any]]
 
@@ -35,7 +36,7 @@ class Event:
 
 class Pool:
     def __init__(self, workers: int, source: Path | None = None) -> None:
-        """`source` is a folder that holds the `transformer_lens/` to import."""
+        """`source` is a folder that holds the `transformer_lens/` to import. The default is the checkout, if any."""
         self._size, self._source = workers, source
         self._queue: deque[tuple[Any, Task, tuple[Any, ...]]] = deque()
         self._processes: list[multiprocessing.process.BaseProcess] = []
@@ -126,12 +127,21 @@ def follow_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def prepare_for_forking() -> None:
+    """Call it before torch is imported. macOS's frameworks may not be used after a fork, and its BLAS uses one to
+    spread work over threads."""
+    if sys.platform == "darwin":
+        os.environ.update(VECLIB_MAXIMUM_THREADS="1", OMP_NUM_THREADS="1")
+
+
 def _serve(connection: Connection, source: Path | None, scratch: str) -> None:
     follow_parent()
+    prepare_for_forking()
     tempfile.tempdir = scratch
-    if source is not None:
-        sys.path.insert(0, str(source))
-        sys.dont_write_bytecode = True  # It may be the user's checkout.
+    if source is None:
+        prefer_checkout()
+    else:
+        import_from(source)
     while True:
         try:
             task, arguments = connection.recv()

@@ -13,13 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.checking.claims import PROPERTIES, Claim
+from harness.checking.claims import Claim
 from harness.core.errors import UsageError
 from harness.core.options import Options, add_options
 from harness.core.outcomes import WORST_FIRST
 from harness.core.results import ArchitectureReport, Survey
+from harness.engine.checkout import prefer_checkout, require_usable
+from harness.engine.pool import prepare_for_forking
 from harness.engine.recorder import Recorder
 from harness.findings.ledger import Ledger, ledger_for
+from harness.pytest_plugin.identity import SUITE, EveryProperty, architecture_of
 from harness.reports import terminal, wording
 
 if TYPE_CHECKING:
@@ -33,6 +36,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    prefer_checkout()
+    prepare_for_forking()
     try:
         options = Options.parsed(config.option)
         if hasattr(config, "workerinput"):
@@ -77,6 +82,7 @@ class Runner:
 
     @cached_property
     def _session(self) -> Session:
+        require_usable()
         from harness.engine.session import Session
 
         return Session(self._options, self._ledger)
@@ -85,22 +91,28 @@ class Runner:
     def _survey(self) -> Survey:
         return self._session.survey()
 
-    def _items(self, collector: pytest.Collector, name: str) -> Iterator[PropertyItem]:
+    def _items(self, collector: pytest.Collector, name: str, in_suite: bool) -> Iterator[PropertyItem]:
         for key in self._survey.selected if name in self._survey.properties else ():
             label = f"test_{name}[{key}]"
-            yield PropertyItem.from_parent(collector, name=label, runner=self, key=key, property_name=name)
+            # xdist wants equal ids from all workers, and each host may have the package in another folder.
+            nodeid = f"{SUITE}::{label}" if in_suite else None
+            yield PropertyItem.from_parent(
+                collector, name=label, nodeid=nodeid, runner=self, key=key, property_name=name
+            )
 
     def pytest_pycollect_makeitem(self, collector: pytest.Collector, obj: object) -> list[PropertyItem] | None:
-        if not isinstance(obj, Claim):
+        if not isinstance(obj, Claim | EveryProperty):
             return None
         if self._refused:  # Said once, not for every property.
             return []
         try:
+            if isinstance(obj, EveryProperty):
+                return [item for name in self._survey.properties for item in self._items(collector, name, True)]
             is_new = obj.name not in self._session.claims
             self._session.add_claim(obj)
             if is_new:  # A user's own property file, given to pytest directly.
                 vars(self).pop("_survey", None)
-            return list(self._items(collector, obj.name))
+            return list(self._items(collector, obj.name, False))
         except UsageError as error:
             self._refused = True
             raise pytest.Collector.CollectError(f"{_USAGE}{error}") from error
@@ -168,7 +180,7 @@ class Reporter:
             self._heard = True
             self._recorder.begin(Survey.model_validate_json(carried[1]))
             self._recorder.add(ArchitectureReport.model_validate_json(carried[0]))
-        elif report.failed and report.fspath.startswith(PROPERTIES.name):
+        elif report.failed and architecture_of(report.nodeid):
             self._recorder.problems.append(f"{report.nodeid} ended without a result")
 
     @pytest.hookimpl(tryfirst=True)

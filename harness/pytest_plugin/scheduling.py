@@ -1,11 +1,10 @@
 """xdist scheduling that keeps an architecture's items on one worker, where they share models."""
 
-import re
-
 from xdist.scheduler import LoadScopeScheduling
+
+from harness.pytest_plugin.identity import architecture_of
 
 
 class ByArchitecture(LoadScopeScheduling):
     def _split_scope(self, nodeid: str) -> str:
-        match = re.search(r"(?:^|/)properties/(?:\w+/)?test_\w+\.py::test_\w+\[(.+)\]$", nodeid)
-        return match[1] if match else nodeid
+        return architecture_of(nodeid) or nodeid
