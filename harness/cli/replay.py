@@ -11,6 +11,8 @@ from harness.core.outcomes import WAYS_OUT
 from harness.engine import tasks
 from harness.engine.pool import Pool
 from harness.findings import saved
+from harness.gate.behaviour import BEHAVIOUR
+from harness.gate.losses import LOST_COVERAGE
 from harness.reports import terminal, wording
 
 
@@ -21,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     finding, options = saved.read_case(arguments.file), Options.parsed(arguments)
+    if finding.symptom == LOST_COVERAGE or finding.property == BEHAVIOUR:
+        raise UsageError("this finding is a difference between two trees, so run `lenscheck gate` again")
     if missing := saved.missing_options(finding, options):
         flags = shlex.join(word for pair in missing.items() for word in pair)
         raise UsageError(f"this case ran with {terminal.printable(flags)}; if you trust that, add it to the command")

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from harness.core.bugs import CauseSummary, KnownBug
 from harness.core.case import Case
-from harness.core.outcomes import TOLERANCE, Failure, Kind, Status, Verdict
+from harness.core.outcomes import TOLERANCE, Failure, Kind, Mode, Status, Verdict
 
 
 class Finding(Failure):
@@ -129,10 +129,51 @@ class Shard(BaseModel):
     count: int
 
 
+ACCEPT_FILE = "lenscheck-accept.txt"
+How = Literal["appeared", "vanished", "raises", "reshaped", "changed"]
+Standing = Literal["blocking", "accepted", "explained", "noted"]
+
+
+class Difference(BaseModel):
+    """One line of the gate's behaviour diff."""
+
+    architecture: str
+    subject: str  # KIND:NAME, such as `hook:blocks.N.attn.hook_z` or `cfg:eps`.
+    how: How
+    mode: Mode = "raw"  # The mode in which it first showed.
+    detail: str = ""
+    standing: Standing
+
+
 class Gate(BaseModel):
     base: str
     head: str
     selection: dict[str, str] = {}  # Architecture -> why the change can affect it.
+    left_out: list[str] = []  # Affected, but not named with --arch.
+    only_properties: list[str] = []  # Those that --property chose.
+    doubt: str | None = None  # Why the change might reach architectures that were not selected.
+    glanced: list[str] = []  # Those of them on which one case showed no change.
+    compared: list[str] = []  # The architectures that the behaviour diff covers.
+    differences: list[Difference] = []
+    dismissed: int = 0  # Differences that were only rounding.
+    fixes: dict[str, list[str]] = {}  # Bug -> the architectures on which it is fixed.
+    accepted: dict[str, list[str]] = {}  # Accept line -> what it covers.
+    unaccepted: dict[str, list[str]] = {}  # Architecture -> the subjects that fail the gate.
+    remarks: list[str] = []
+
+    def joined(self, other: "Gate") -> "Gate":
+        """With another shard of the same run."""
+
+        def union(ours: list[Any], theirs: list[Any]) -> list[Any]:
+            return ours + [item for item in theirs if item not in ours]
+
+        update = {"selection": self.selection | other.selection, "dismissed": self.dismissed + other.dismissed}
+        for name in ("glanced", "compared", "differences", "remarks"):
+            update[name] = union(getattr(self, name), getattr(other, name))
+        for name in ("fixes", "accepted", "unaccepted"):
+            ours, theirs = getattr(self, name), getattr(other, name)
+            update[name] = {key: union(ours.get(key, []), theirs.get(key, [])) for key in ours | theirs}
+        return self.model_copy(update=update)
 
 
 class Report(BaseModel):

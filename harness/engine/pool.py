@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Self
+from unittest import mock
 
 import psutil
 
@@ -51,7 +52,9 @@ class Pool:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs, self._source, self._scratch.name))
-        process.start()
+        # Some of HF's models run their parts in the order of a set. All workers must agree on that order.
+        with mock.patch.dict(os.environ, PYTHONHASHSEED="0"):
+            process.start()
         theirs.close()
         self._processes.append(process)
         return ours

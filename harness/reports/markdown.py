@@ -4,7 +4,7 @@ import re
 
 from harness.core.results import Report
 from harness.findings.causes import Cause, causes_of
-from harness.reports import gaps, wording
+from harness.reports import gaps, gate_comment, wording
 
 _BUDGET = 60_000  # GitHub refuses a comment of more than 65,536 characters.
 
@@ -57,14 +57,16 @@ def _list(name: str, lines: list[str]) -> str:
 
 def render(report: Report) -> str:
     causes = causes_of(report)
-    context = [f"base: {report.gate.base}", f"head: {report.gate.head}"] if report.gate else []
+    context = gate_comment.lead(report)
+    context += [f"base: {report.gate.base}", f"head: {report.gate.head}"] if report.gate else []
     context += [wording.header(report.environment), wording.tally(report)] if report.results else []
     context += filter(None, [gaps.set_aside_total(report), gaps.hook_total(report)])
     parts = [
         f"## lenscheck: {text(wording.verdict(report))}",
         "\n".join(f"- {text(line)}" for line in context),
     ]
-    lists = {
+    parts += [code_block("\n".join(lines), "text")] if (lines := gate_comment.accept_lines(report)) else []
+    lists = gate_comment.sections(report) | {
         "Harness errors": wording.errors(report),
         "Fixed": [wording.cause_in_a_line(cause) for cause in causes if cause.state == "fixed"],
         "Already there": [wording.cause_in_a_line(cause) for cause in causes if cause.state == "already_there"],

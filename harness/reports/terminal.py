@@ -7,7 +7,7 @@ from collections import Counter
 from harness.core.results import Finding, Report
 from harness.findings.causes import Cause, causes_of
 from harness.findings.symptoms import listed
-from harness.reports import gaps, wording
+from harness.reports import gaps, gate_comment, wording
 
 _WIDTH = 118
 _IN_FULL = 15  # More new causes than this get one line each.
@@ -95,6 +95,8 @@ def summary(report: Report, verbose: bool = False) -> str:
         else f"{rank}. {wording.cause_in_a_line(cause)}"
         for rank, cause in enumerate(new, 1)
     ]
+    sections |= gate_comment.sections(report)
+    sections["This change"] = gate_comment.lead(report) + gate_comment.accept_lines(report)
     blocks = [] if verbose else ["\n".join(_brief(report, known))]
     blocks += [f"== {name} ==\n" + "\n".join(lines).rstrip() for name, lines in sections.items() if lines]
     closing = [*[_MORE] * (not verbose), wording.tally(report)] if report.results else []
