@@ -36,7 +36,7 @@ def run(tmp_path):
         report = tmp_path / "report.json"
         report.unlink(missing_ok=True)
         done = subprocess.run(
-            [sys.executable, "-P", *map(str, arguments)],
+            [sys.executable, *["-P"] * (sys.version_info >= (3, 11)), *map(str, arguments)],
             cwd=cwd,
             env=environment(source, **variables),
             capture_output=True,

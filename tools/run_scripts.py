@@ -12,7 +12,7 @@ from pathlib import Path
 def outcomes(scripts: list[Path], source: Path | None = None) -> list[str]:
     """For each script "passed", or the name of the exception that it raised."""
     environment = os.environ | ({"PYTHONPATH": str(source)} if source else {})
-    command = [sys.executable, "-P", __file__, *map(str, scripts)]
+    command = [sys.executable, *["-P"] * (sys.version_info >= (3, 11)), __file__, *map(str, scripts)]
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 

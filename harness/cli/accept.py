@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
-import tomllib
 
 from harness.core.errors import UsageError, one_line
-from harness.core.files import locked, write_text
+from harness.core.files import locked, parse_toml, write_text
 from harness.core.results import Finding
 from harness.findings import saved
 from harness.findings.ledger import PACKAGED, Ledger, read_ledger
@@ -53,7 +52,7 @@ def _with_entry(ledger: str, entry: dict[str, Any], path: Path) -> str:
     addition = "\n" * (1 if ledger.endswith("\n") else 2) + tomlkit.dumps({"finding": [entry]})
     longer = ledger + addition.replace("\n", "\r\n" if "\r\n" in ledger else "\n")
     try:
-        Ledger.model_validate(tomllib.loads(longer.removeprefix("\ufeff")))
+        Ledger.model_validate(parse_toml(longer.removeprefix("\ufeff")))
     except ValueError as error:
         raise UsageError(f"cannot add a [[finding]] table to {path}, which is unchanged: {one_line(error)}") from error
     return longer

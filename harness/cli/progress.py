@@ -1,10 +1,10 @@
 """Live progress: a bar on a terminal, and a line for each event that a log should keep."""
 
 from collections.abc import Hashable
-from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from typing_extensions import Self
 
 from harness.core.outcomes import WORST_FIRST
 from harness.core.results import ArchitectureReport, Finding

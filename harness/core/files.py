@@ -6,6 +6,7 @@ import fcntl
 import json
 import os
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +17,13 @@ from pydantic import BaseModel, ValidationError
 
 from harness.core.errors import UsageError
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 Model = TypeVar("Model", bound=BaseModel)
+parse_toml = tomllib.loads
 
 
 def read_data(path: Path, what: str, parse: Callable[[str], Any] = json.loads) -> dict[str, Any]:

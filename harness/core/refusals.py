@@ -4,12 +4,11 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-import tomllib
 from pydantic import Field
 
 from harness.core.case import Frozen
 from harness.core.conditions import Conditional
-from harness.core.files import read_model
+from harness.core.files import parse_toml, read_model
 
 PACKAGED_REFUSALS = Path(__file__).parent.with_name("refusals.toml")
 
@@ -29,4 +28,4 @@ class _RefusalFile(Frozen):
 
 @cache
 def packaged_refusals() -> list[Refusal]:
-    return read_model(PACKAGED_REFUSALS, _RefusalFile, "list of refusals", tomllib.loads).refusal
+    return read_model(PACKAGED_REFUSALS, _RefusalFile, "list of refusals", parse_toml).refusal

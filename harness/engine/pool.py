@@ -17,10 +17,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from unittest import mock
 
 import psutil
+from typing_extensions import Self
 
 from harness.core.errors import UsageError
 from harness.engine.checkout import import_from, prefer_checkout

@@ -20,12 +20,12 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import Self
 
 import psutil
 import torch
 import tqdm
 import transformers
+from typing_extensions import Self
 
 from harness.checking.claims import Claim
 from harness.checking.dismissal import evaluate
@@ -104,7 +104,8 @@ class Sandbox:
     def _start(self) -> psutil.Process:
         self._connection, theirs = multiprocessing.Pipe()
         self._memory_ceiling = psutil.Process().memory_info().rss + MEMORY_LIMIT
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # About threads and fork.
+        with warnings.catch_warnings():  # About threads and fork.
+            warnings.simplefilter("ignore", DeprecationWarning)
             pid = os.fork()
         if pid == 0:
             try:

@@ -6,13 +6,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-import tomllib
 from pydantic import Field, field_validator, model_validator
 
 from harness.core import conditions
 from harness.core.case import Case, Frozen
 from harness.core.conditions import Clause, Conditional, matches_any
-from harness.core.files import read_model
+from harness.core.files import parse_toml, read_model
 from harness.core.options import Options
 from harness.core.outcomes import TOLERANCE, Failure, without_layers
 from harness.core.refusals import Refusal, packaged_refusals
@@ -109,7 +108,7 @@ class Ledger(Frozen):
 
 
 def read_ledger(path: Path) -> Ledger:
-    return read_model(path, Ledger, "ledger", tomllib.loads)
+    return read_model(path, Ledger, "ledger", parse_toml)
 
 
 def ledger_for(options: Options) -> Ledger:

@@ -39,7 +39,8 @@ def edit_reaches_output(
         return None
 
     try:
-        with warnings.catch_warnings(record=True, action="always") as warned:
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
             result = bridge.run_with_hooks(x, fwd_hooks=[(name, edit)], **kw).clone()
     finally:
         for value, before in reversed(undo):  # The edit may have landed in an input or a buffer.
