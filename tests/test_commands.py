@@ -189,6 +189,7 @@ def test_entry_point_adapters_are_picked_up(lenscheck, tmp_path):
     (info / "entry_points.txt").write_text(f"[transformer_lens.architectures]\nMinistralForCausalLM = {target}\n")
     done = lenscheck("run", "--arch=ministral", "--property=hf_parity", "--profile=smoke", "-n", "1", source=tmp_path)
     assert done.result("MinistralForCausalLM", "hf_parity")["examples"] == 4
+    assert "MinistralForCausalLM: boot_transformers cannot find an adapter" in done.text
 
 
 def test_the_wheel_claims_one_name_and_works_from_another_folder(run, tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from harness.core.errors import UnavailableError
 from harness.core.options import Options, add_options
+from harness.engine.checkout import prefer_checkout, require_usable
 from harness.reports import wording
 
 
@@ -14,6 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    prefer_checkout()
+    require_usable()
     print("\n".join(_listing(Options.parsed(arguments))))
     return 0
 

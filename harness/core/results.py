@@ -92,6 +92,7 @@ class Coverage(BaseModel):
     undrawn_fields: list[str] = []  # Config fields that no rule knows how to draw.
     refusals: list[str] = []  # What TL declined on purpose, in its own words.
     never_wrapped: str | None = None  # Why TL declined every case, if it did.
+    unbootable: bool = False  # Its adapter comes from an entry point, where boot_transformers does not look.
     hooks: dict[str, HookCoverage] = {}  # By property.
     stale_entries: list[str] = []  # Ledger entries whose pinned case no longer fails.
 

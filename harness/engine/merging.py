@@ -1,10 +1,11 @@
 """Putting results together: the turns of a fuzz run, or the reports of shards."""
 
 from collections.abc import Callable, Iterable
+from functools import reduce
 
 from harness.core.errors import UsageError
 from harness.core.outcomes import WORST_FIRST, Kind
-from harness.core.results import ArchitectureReport, Finding, HookCoverage, Report, Result, SetAside
+from harness.core.results import ArchitectureReport, Finding, Gate, HookCoverage, Report, Result, SetAside
 from harness.findings.causes import with_causes
 
 
@@ -77,9 +78,7 @@ def merged_reports(reports: list[Report]) -> Report:
         raise UsageError(
             f"these reports are of different TransformerLens versions: {', '.join(sorted(map(str, versions)))}"
         )
-    gate = first.gate and first.gate.model_copy(
-        update={"selection": {key: why for r in reports if r.gate for key, why in r.gate.selection.items()}}
-    )
+    gate = first.gate and reduce(Gate.joined, [report.gate for report in reports if report.gate])
     merged = first.model_copy(
         update={
             "shard": None,

@@ -104,6 +104,7 @@ class Sandbox:
     def _start(self) -> psutil.Process:
         self._connection, theirs = multiprocessing.Pipe()
         self._memory_ceiling = psutil.Process().memory_info().rss + MEMORY_LIMIT
+        sys.stdout.flush()  # Otherwise the child writes what is buffered a second time.
         with warnings.catch_warnings():  # About threads and fork.
             warnings.simplefilter("ignore", DeprecationWarning)
             pid = os.fork()

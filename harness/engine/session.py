@@ -25,6 +25,7 @@ from harness.models.architectures import Architectures
 from harness.models.environment import environment
 from harness.models.limits import TooLargeError, require_small
 from harness.models.origins import Origin
+from harness.models.registry import is_unbootable
 from harness.space.knobs import Space
 from harness.space.plan import SMALLER_PROFILE, plan
 from harness.space.scope import Row
@@ -80,6 +81,7 @@ class Session:
     ) -> Iterator[ArchitectureReport]:
         """The profile's search, or with `turn` one slice of an open-ended one."""
         names, seed = names or self.properties, turn.seed if turn else self.options.seed
+        unbootable = is_unbootable(key)
         try:
             with self.sandbox(key) as (origin, sandbox):
                 space = self.architectures.space(origin, seed)
@@ -92,7 +94,9 @@ class Session:
                 yield from campaign.explore(rows, turn.seconds if turn else math.inf)
                 if origin.has_model and not (turn or self.options.checkpoint):
                     campaign.try_pinned_cases()
-                yield campaign.report()
+                report = campaign.report()
+                report.coverage.unbootable = unbootable
+                yield report
         except UnavailableError as error:
             yield unchecked(key, names, "unavailable", str(error))
         except TooLargeError as error:

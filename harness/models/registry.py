@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import transformer_lens.model_bridge  # noqa: F401
 from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES, ArchitectureAdapterFactory
+from transformer_lens.model_bridge.sources.transformers import determine_architecture_from_hf_config
 
 adapter_for = ArchitectureAdapterFactory.select_architecture_adapter
 
@@ -14,6 +16,15 @@ def registry() -> dict[str, type]:
     """The built-in adapters and those from entry points."""
     ArchitectureAdapterFactory.discover_entry_points()
     return dict(ArchitectureAdapterFactory._adapters)
+
+
+def is_unbootable(key: str) -> bool:
+    """Whether TL has an adapter for the key that boot_transformers would not find. `registered` hides that."""
+    try:
+        determine_architecture_from_hf_config(SimpleNamespace(architectures=[key], model_type=""))
+    except ValueError:
+        return key in registry()
+    return False
 
 
 @contextlib.contextmanager

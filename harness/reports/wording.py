@@ -161,6 +161,11 @@ def remarks(report: Report) -> list[str]:
     for coverage in report.coverage:
         key = coverage.architecture
         lines += [f"ledger entry {entry} no longer reproduces on {key}" for entry in coverage.stale_entries]
+        if coverage.unbootable:
+            lines.append(
+                f"{key}: boot_transformers cannot find an adapter that is registered only by entry point. It was"
+                " checked with the adapter added to SUPPORTED_ARCHITECTURES; its users must do the same"
+            )
         if coverage.undrawn_fields:
             lines.append(f"{key}: no rule draws {', '.join(coverage.undrawn_fields)}")
         if coverage.rejected and coverage.rejected >= 0.05 * coverage.drawn:
