@@ -168,7 +168,7 @@ def _position_axes(short: dict[str, Tensor], long: dict[str, Tensor]) -> Axes:
 
 
 def _check_each_hooks_axis(specimen: Specimen, check: Check) -> Axes:
-    """Return the position axes of the hooks that pos_slice cuts rightly."""
+    """Return the position axes of the hooks with a batch axis that pos_slice cuts rightly."""
     points = specimen.bridge.hook_dict
     short, long, part, hooked = (
         check.run(cached, length=length, options=options, call=call)
@@ -192,7 +192,7 @@ def _check_each_hooks_axis(specimen: Specimen, check: Check) -> Axes:
         check(pos_slice_cuts_positions, name=name, axis=axes[name], where=name)
     for name in _one_per_component(missed):
         check(caching_hooks_hold, name=name, where=name)
-    return {name: axis for name, axis in axes.items() if name not in miscut + missed and len(short[name]) == 2}
+    return {name: axis for name, axis in axes.items() if axis and name not in miscut + missed and len(short[name]) == 2}
 
 
 def _one_per_component(hooks: list[str]) -> list[str]:
@@ -210,7 +210,7 @@ def test_cache_options(specimen: Specimen, check: Check) -> None:
         return
     stream = [name for name in sound if name.partition(".")[0].endswith("blocks") and name.count(".") == 2]
     stream = [name for name in stream if name.endswith(("hook_in", "hook_out"))]
-    has_positions = bool(stream)
+    stream, has_positions = stream or list(sound), bool(sound)
     if not has_positions:  # Pixels and audio keep their length.
         stream = [name for name in specimen.cache if name.endswith("blocks.0.hook_out")]
         sound = dict.fromkeys(stream)

@@ -11,9 +11,8 @@ from harness.checking.claims import claim
 from harness.checking.excuses import Excuse, hf_alone
 from harness.checking.masks import SHORTEST, hf_arguments, real_tokens
 from harness.checking.reproducer import Probe
-from harness.checking.streams import hf_stack, hf_stream
 from harness.models.specimen import Specimen
-from harness.models.standalone import output
+from harness.models.standalone import input_of, output
 from harness.models.tolerance import agree_easily
 
 _MASKS = ("none", "left", "right", "gap")
@@ -169,15 +168,13 @@ def decoder_follows_generation_config(
     return ours, theirs
 
 
-def returned_cache_is_hfs(bridge: Any, hf: Any, stack: str, text: Tensor, mask: str) -> tuple[Tensor, Tensor]:
-    """generate(return_cache=True) returns HF's stream over the unpadded prompt and what was generated."""
+def returned_cache_is_hfs(bridge: Any, hf: Any, head: str, text: Tensor, mask: str) -> tuple[Tensor, Tensor]:
+    """generate(return_cache=True) holds what HF's head reads over the unpadded prompt and what was generated."""
     ids, real = prompts(text[:1], mask)
-    layer = len(hf.get_submodule(stack)) - 1
     options = {"do_sample": False, "stop_at_eos": False, "verbose": False, "attention_mask": real}
-    name = f"blocks.{layer}.hook_in"
-    tokens, cache = bridge.generate(ids, max_new_tokens=2, return_cache=True, names_filter=name, **options)
+    tokens, cache = bridge.generate(ids, max_new_tokens=2, return_cache=True, names_filter="unembed.hook_in", **options)
     kept = torch.nn.functional.pad(real[0], (0, 2), value=1).bool()
-    return cache[name][:, kept], hf_stream(hf, stack, layer, tokens[:, kept], {})
+    return cache["unembed.hook_in"][:, kept], input_of(hf, head, tokens[:, kept], {})
 
 
 def returned_past_continues(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor, Tensor]:
@@ -227,8 +224,15 @@ def _hf_continues(specimen: Specimen) -> bool:
 def _check_text(specimen: Specimen, check: Check) -> None:
     consistent = functools.cache(functools.partial(_hf_is_consistent, specimen))
 
+    @functools.cache
+    def reads_embeddings() -> bool:
+        hf, text = specimen.hf, specimen.text
+        return agree_easily(hf(inputs_embeds=hf.get_input_embeddings()(text))[0], output(hf, text, {}))
+
     def excuse(row: Row) -> Excuse:
         mask = row.get("mask", "none")
+        if row.get("prompt") == "embeddings" and (needs_tokens := hf_alone(reads_embeddings, "HF needs the tokens"))():
+            return needs_tokens
         return hf_alone(lambda: consistent(mask), f"with mask={mask}, HF's own decoding differs from its unpadded pass")
 
     def vary(probe: Probe, options: Options, **fixed: Any) -> None:
@@ -252,8 +256,7 @@ def _check_text(specimen: Specimen, check: Check) -> None:
     vary(steps_have_hfs_logits, forms, exhaustive=True, cached=True)
     check_options(specimen, check, first_step_follows_last_real_token, {"cached": (True, False)})
     check(padding_is_not_penalised, unless=excuse({"mask": "left"}))
-    if stack := hf_stack(specimen):
-        vary(returned_cache_is_hfs, {"mask": _MASKS[:2]}, stack=stack)
+    vary(returned_cache_is_hfs, {"mask": _MASKS[:2]})
 
 
 @claim(modes=["raw"], needs=["hf_parity"], cases="few")

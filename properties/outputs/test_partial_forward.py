@@ -8,11 +8,30 @@ from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.checking.excuses import hf_alone
 from harness.checking.masks import SHORTEST, hf_arguments, mask_argument, real_tokens, sound_masks
-from harness.checking.streams import hf_stack, hf_stream
+from harness.models.anatomy import components
 from harness.models.specimen import Specimen
 from harness.models.standalone import comparable, output
 
 _CALLS = ("forward", "run_with_hooks", "run_with_cache")
+
+
+def _hf_stack(specimen: Specimen) -> str | None:
+    """The path of HF's list of blocks, if the bridge has one stack. Their order is then HF's own."""
+    return components(specimen).get("blocks.0", "").rpartition(".")[0] or None
+
+
+def hf_stream(hf: Any, stack: str, layer: int, x: Tensor, kw: dict[str, Any]) -> Tensor:
+    """What enters block `layer`, or leaves the last block if there is no such one."""
+    blocks, seen = hf.get_submodule(stack), []
+
+    def note(_: Any, args: Any, kwargs: Any, result: Any = None) -> None:
+        stream = result if result is not None else args or kwargs["hidden_states"]
+        seen.append((stream if torch.is_tensor(stream) else stream[0]).clone())
+
+    register = blocks[-1].register_forward_hook if layer == len(blocks) else blocks[layer].register_forward_pre_hook
+    with register(note, with_kwargs=True):
+        hf(x, **kw)
+    return seen[0]
 
 
 def called(bridge: Any, call: str, x: Tensor, **options: Any) -> Tensor:
@@ -94,7 +113,7 @@ def _check_resuming(specimen: Specimen, check: Check, masks: list[str]) -> None:
 def test_partial_forward(specimen: Specimen, check: Check) -> None:
     """stop_at_layer gives HF's stream, and start_at_layer and input_to_embed complete it to HF's output,
     under masks too."""
-    stack, hf, raw = hf_stack(specimen), specimen.hf, specimen.mode == "raw"
+    stack, hf, raw = _hf_stack(specimen), specimen.hf, specimen.mode == "raw"
     if stack is None:
         check.skip("the model has no single stack of blocks")
     if specimen.case.length < SHORTEST:
