@@ -44,6 +44,14 @@ def layer_number(layer: str, depth: int) -> int:
     return {"first": 0, "second": min(1, depth - 1), "last": -1, "end": depth}[layer]
 
 
+def without_padding(stream: Tensor, real: Tensor) -> Tensor:
+    """Zero at masked tokens. A model with several streams keeps them before the batch axis or after the positions."""
+    for axis in range(stream.ndim - 2):
+        if stream.shape[axis : axis + 2] == real.shape:
+            stream = stream.where(real.reshape(*real.shape, *[1] * (stream.ndim - 2 - axis)), 0)
+    return stream
+
+
 def stops_at_hfs_stream(
     bridge: Any, hf: Any, stack: str, x: Tensor, kw: dict[str, Any], stop: str, mask: str, call: str
 ) -> tuple[Tensor, Tensor]:
@@ -51,8 +59,8 @@ def stops_at_hfs_stream(
     layer = layer_number(stop, len(hf.get_submodule(stack)))
     ours = called(bridge, call, x, stop_at_layer=layer, **kw, **mask_argument(x, mask))
     theirs = hf_stream(hf, stack, layer, x, kw | hf_arguments(hf, x, mask))
-    if mask != "none" and ours.shape == theirs.shape and ours.shape[:2] == x.shape:
-        ours, theirs = ours[real_tokens(x, mask)], theirs[real_tokens(x, mask)]
+    if mask != "none" and ours.shape == theirs.shape:
+        ours, theirs = (without_padding(stream, real_tokens(x, mask)) for stream in (ours, theirs))
     return comparable(bridge, ours), comparable(bridge, theirs)
 
 
