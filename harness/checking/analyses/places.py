@@ -89,7 +89,7 @@ def activations_in_hf(specimen: Specimen) -> Sites:
 def _heads(activation: str, layer: int, values: dict[tuple[str, int], Tensor], tokens: int) -> int | None:
     """Read off HF's pattern. Keys and values have as many fewer heads as the values are narrower than z."""
     if activation not in ("pattern", "z", "q", "k", "v"):
-        return 1
+        return 1 if values[activation, layer].ndim <= 3 else None  # Of several streams, TL may hook only one.
     pattern, z, v = (values.get((name, layer)) for name in ("pattern", "z", "v"))
     if pattern is None:
         return None
