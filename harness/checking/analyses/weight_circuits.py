@@ -14,7 +14,7 @@ from harness.models.standalone import wave
 
 Layer = dict[str, Any]
 Layers = dict[int, Layer]
-Compared = tuple[Tensor, Tensor]
+Compared = tuple[Tensor, ...]
 
 
 def layer_weights(bridge: Any, hf: Any, layer: Layer) -> dict[str, Tensor]:
@@ -158,7 +158,8 @@ def singular_vectors_are_hfs(
     expected = (vectors[:count] @ bridge.W_U.double()).T[:, None]
     if actual.shape != expected.shape:
         return actual, expected
-    # A singular vector has no sign, and is only defined where its value stands apart from the others.
+    # A singular vector has no sign, and rounding turns it the further the nearer another singular value is.
     values = torch.cat([values, values.new_zeros(count + 1)])
-    apart = ((values[:count, None] - values).abs() < values[0] / 50).sum(1) == 1
-    return (actual * (actual * expected).sum(0).sign())[..., apart], expected[..., apart]
+    gaps = (values[:count, None] - values).abs().sort().values[:, 1]
+    weight = (10 * gaps / values[0]).clamp(max=1)
+    return actual * (actual * expected).sum(0).sign() * weight, expected * weight, expected
