@@ -8,11 +8,30 @@ from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.checking.excuses import hf_alone
 from harness.checking.masks import SHORTEST, hf_arguments, mask_argument, real_tokens, sound_masks
-from harness.checking.streams import hf_stack, hf_stream
+from harness.models.anatomy import components
 from harness.models.specimen import Specimen
 from harness.models.standalone import comparable, output
 
 _CALLS = ("forward", "run_with_hooks", "run_with_cache")
+
+
+def _hf_stack(specimen: Specimen) -> str | None:
+    """The path of HF's list of blocks, if the bridge has one stack. Their order is then HF's own."""
+    return components(specimen).get("blocks.0", "").rpartition(".")[0] or None
+
+
+def hf_stream(hf: Any, stack: str, layer: int, x: Tensor, kw: dict[str, Any]) -> Tensor:
+    """What enters block `layer`, or leaves the last block if there is no such one."""
+    blocks, seen = hf.get_submodule(stack), []
+
+    def note(_: Any, args: Any, kwargs: Any, result: Any = None) -> None:
+        stream = result if result is not None else args or kwargs["hidden_states"]
+        seen.append((stream if torch.is_tensor(stream) else stream[0]).clone())
+
+    register = blocks[-1].register_forward_hook if layer == len(blocks) else blocks[layer].register_forward_pre_hook
+    with register(note, with_kwargs=True):
+        hf(x, **kw)
+    return seen[0]
 
 
 def called(bridge: Any, call: str, x: Tensor, **options: Any) -> Tensor:
@@ -25,6 +44,14 @@ def layer_number(layer: str, depth: int) -> int:
     return {"first": 0, "second": min(1, depth - 1), "last": -1, "end": depth}[layer]
 
 
+def without_padding(stream: Tensor, real: Tensor) -> Tensor:
+    """Zero at masked tokens. A model with several streams keeps them before the batch axis or after the positions."""
+    for axis in range(stream.ndim - 2):
+        if stream.shape[axis : axis + 2] == real.shape:
+            stream = stream.where(real.reshape(*real.shape, *[1] * (stream.ndim - 2 - axis)), 0)
+    return stream
+
+
 def stops_at_hfs_stream(
     bridge: Any, hf: Any, stack: str, x: Tensor, kw: dict[str, Any], stop: str, mask: str, call: str
 ) -> tuple[Tensor, Tensor]:
@@ -32,8 +59,8 @@ def stops_at_hfs_stream(
     layer = layer_number(stop, len(hf.get_submodule(stack)))
     ours = called(bridge, call, x, stop_at_layer=layer, **kw, **mask_argument(x, mask))
     theirs = hf_stream(hf, stack, layer, x, kw | hf_arguments(hf, x, mask))
-    if mask != "none" and ours.shape == theirs.shape and ours.shape[:2] == x.shape:
-        ours, theirs = ours[real_tokens(x, mask)], theirs[real_tokens(x, mask)]
+    if mask != "none" and ours.shape == theirs.shape:
+        ours, theirs = (without_padding(stream, real_tokens(x, mask)) for stream in (ours, theirs))
     return comparable(bridge, ours), comparable(bridge, theirs)
 
 
@@ -94,7 +121,7 @@ def _check_resuming(specimen: Specimen, check: Check, masks: list[str]) -> None:
 def test_partial_forward(specimen: Specimen, check: Check) -> None:
     """stop_at_layer gives HF's stream, and start_at_layer and input_to_embed complete it to HF's output,
     under masks too."""
-    stack, hf, raw = hf_stack(specimen), specimen.hf, specimen.mode == "raw"
+    stack, hf, raw = _hf_stack(specimen), specimen.hf, specimen.mode == "raw"
     if stack is None:
         check.skip("the model has no single stack of blocks")
     if specimen.case.length < SHORTEST:
