@@ -56,7 +56,7 @@ def support_page(report: Report) -> str:
         "| Property | Architectures on which it was compared |\n|---|---|",
         *(f"| `{name}` | {count} |" for name, count in compared.most_common()),
         "\n## Hooks\n",
-        "A hook counts once for each architecture on which it fires, whatever the number of layers. Aliases count too.\n",
+        "A hook or alias counts once for each architecture on which it fires, whatever the number of layers.\n",
         "| Property | Hooks compared | Of | Share |\n|---|---|---|---|",
         *(_hook_share(report, name) for name in ("hook_values", "hook_edits")),
         "\n## By architecture\n",

@@ -90,10 +90,12 @@ class Search:
             explains = standing is not Standing.OTHER_NUMBERS or known.standing is standing
             if explains and known.trigger.items() <= row.items():
                 return known.trigger
-        shrunk = (yield from self._recognise(row, case, failure)) if standing is Standing.KNOWN else None
-        if shrunk is None and (failure.error or 1.0) < _NEAR_MISS and not (yield from self._confirm([(row, failure)])):
+        shrunk: Shrunk | None
+        if standing is Standing.KNOWN:
+            shrunk = yield from self._recognise(row, case, failure)
+        elif (failure.error or 1.0) < _NEAR_MISS and not (yield from self._confirm([(row, failure)])):
             return None  # Rounding has no trigger, so shrinking it would be wasted.
-        if shrunk is None:
+        else:
             guesses = [{name: row[name] for name in k.trigger} for k in alike if k.trigger.keys() <= row.keys()]
             guesses += [known.trigger for known in self.found if known.trigger.items() <= row.items()]
             shrunk = yield from self._confirm([(yield from self._shrink(row, failure, [{}, *guesses])), (row, failure)])
@@ -108,7 +110,7 @@ class Search:
             return Standing.UNLISTED
         return Standing.KNOWN if entry.covers(case, failure) else Standing.OTHER_NUMBERS
 
-    def _recognise(self, row: Row, case: Case, failure: Failure) -> Asking[Shrunk | None]:
+    def _recognise(self, row: Row, case: Case, failure: Failure) -> Asking[Shrunk]:
         """A known bug's trigger is in its entry, so one model confirms what shrinking would find with many.
 
         That model has the same weights on every seed, so the ledger can know its wrong answer.
@@ -118,7 +120,9 @@ class Search:
         trigger = least_row(row, lambda part: entry.expects(self.space.case(part), failure.mode, failure.adapter))
         witness = self.space.case(trigger).model_copy(update={"weight_seed": 0})
         again = (yield Ask(witness, failure.property)).recurrence(failure)
-        return Shrunk(trigger, witness, again, self._standing(witness, again)) if again else None
+        if again is None:  # The detour around the trigger shows whether another bug is behind it.
+            return Shrunk(trigger, case, failure, Standing.KNOWN)
+        return Shrunk(trigger, witness, again, self._standing(witness, again))
 
     def _confirm(self, candidates: list[tuple[Row, Failure]]) -> Asking[Shrunk | None]:
         """The first candidate that HF's own behaviour does not explain."""
