@@ -198,7 +198,7 @@ def test_the_wheel_claims_one_name_and_works_from_another_folder(run, tmp_path):
     assert {path.name for path in (tmp_path / "site").iterdir()} == {
         "bin",
         "harness",
-        "lenscheck-0.2.0.dist-info",
+        "lenscheck-0.3.0.dist-info",
     }
     command = [
         Path("site/bin/lenscheck"),
@@ -210,4 +210,4 @@ def test_the_wheel_claims_one_name_and_works_from_another_folder(run, tmp_path):
         "1",
     ]
     done = run(*command, PYTHONPATH=str(tmp_path / "site"))
-    assert (done.status, len(done.report["results"])) == (0, 15)
+    assert (done.status, len(done.report["results"])) == (0, 32)

@@ -22,6 +22,7 @@ from harness.engine.checkout import prefer_checkout, require_usable
 from harness.engine.pool import prepare_for_forking
 from harness.engine.recorder import Recorder
 from harness.findings.ledger import Ledger, ledger_for
+from harness.findings.scripts import presentable
 from harness.pytest_plugin.identity import SUITE, EveryProperty, architecture_of
 from harness.reports import terminal, wording
 
@@ -61,7 +62,8 @@ class PropertyItem(pytest.Item):
         result = min(self.outcome.results, key=lambda result: WORST_FIRST.index(result.status))
         own = [f for f in result.findings if f.is_new() and f.property == result.property]
         if result.status in ("failed", "error"):
-            text = "\n\n".join(f"{terminal.finding_text(finding, [])}\n\n{finding.script}" for finding in own)
+            environment = self.runner.survey.environment
+            text = "\n\n".join(f"{terminal.finding_text(f, [])}\n\n{presentable(f, environment)}" for f in own)
             pytest.fail(text or str(result.reason), pytrace=False)
         if result.status == "known":
             pytest.xfail(", ".join(sorted({str(finding.known) for finding in result.findings})))
@@ -88,11 +90,11 @@ class Runner:
         return Session(self._options, self._ledger)
 
     @cached_property
-    def _survey(self) -> Survey:
+    def survey(self) -> Survey:
         return self._session.survey()
 
     def _items(self, collector: pytest.Collector, name: str, in_suite: bool) -> Iterator[PropertyItem]:
-        for key in self._survey.selected if name in self._survey.properties else ():
+        for key in self.survey.selected if name in self.survey.properties else ():
             label = f"test_{name}[{key}]"
             # xdist wants equal ids from all workers, and each host may have the package in another folder.
             nodeid = f"{SUITE}::{label}" if in_suite else None
@@ -107,11 +109,11 @@ class Runner:
             return []
         try:
             if isinstance(obj, EveryProperty):
-                return [item for name in self._survey.properties for item in self._items(collector, name, True)]
+                return [item for name in self.survey.properties for item in self._items(collector, name, True)]
             is_new = obj.name not in self._session.claims
             self._session.add_claim(obj)
             if is_new:  # A user's own property file, given to pytest directly.
-                vars(self).pop("_survey", None)
+                vars(self).pop("survey", None)
             return list(self._items(collector, obj.name, False))
         except UsageError as error:
             self._refused = True
@@ -120,7 +122,7 @@ class Runner:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         if any(isinstance(item, PropertyItem) for item in items):
-            rank = {key: index for index, key in enumerate(self._survey.selected)}
+            rank = {key: index for index, key in enumerate(self.survey.selected)}
             items.sort(key=lambda item: rank[item.key] if isinstance(item, PropertyItem) else -1)
 
     def outcome_of(self, item: PropertyItem) -> ArchitectureReport:
@@ -138,7 +140,7 @@ class Runner:
         return outcome.model_copy(update={"results": [r for r in outcome.results if r.property in mine]})
 
     def _carrying(self, report: pytest.TestReport, outcome: ArchitectureReport) -> pytest.TestReport:
-        brief = self._survey.model_copy(update={"adapters": {}})
+        brief = self.survey.model_copy(update={"adapters": {}})
         vars(report)["lenscheck"] = [outcome.model_dump_json(), brief.model_dump_json()]
         return report
 
