@@ -38,11 +38,11 @@ def scramble(weights: Iterable[Tensor]) -> None:
         weight.data.add_(wave(weight.shape) / 4)
 
 
-def scrambled_for_now(weights: list[Tensor]) -> contextlib.ExitStack:
+def restoring_weights(bridge: Any) -> contextlib.ExitStack:
+    """Puts every weight back on closing: a faulty load may write to any of them."""
     undo = contextlib.ExitStack()
-    for weight in weights:
+    for weight in weights_of(bridge).values():
         undo.callback(weight.data.copy_, weight.clone())
-    scramble(weights)
     return undo
 
 
@@ -54,7 +54,8 @@ def stored(state: dict[str, Tensor]) -> dict[str, Tensor]:
 def load_restores_weights(bridge: Any, x: Tensor, kw: Inputs, hf_logits: Tensor, names: list[str]) -> Compared:
     """A strict load of the bridge's state_dict undoes a change to these weights."""
     state, weights = stored(bridge.state_dict()), weights_of(bridge)
-    with scrambled_for_now([weights[name] for name in names]):
+    with restoring_weights(bridge):
+        scramble(weights[name] for name in names)
         bridge.load_state_dict(state)
         return comparable(bridge, bridge(x, **kw)), comparable(bridge, hf_logits)
 
@@ -83,11 +84,12 @@ def wrong_keys_are_reported(bridge: Any, pick: float) -> tuple[Tensor, Tensor]:
     dropped = list(state)[int(pick * len(state))]
     told = []
     for wrong in (state, {k: v for k, v in state.items() if k != dropped}, state | {"unknown": state[dropped]}):
-        result, raised = bridge.load_state_dict(wrong, strict=False), False
-        try:
-            bridge.load_state_dict(wrong)
-        except RuntimeError:
-            raised = True
+        with restoring_weights(bridge):
+            result, raised = bridge.load_state_dict(wrong, strict=False), False
+            try:
+                bridge.load_state_dict(wrong)
+            except RuntimeError:
+                raised = True
         told.append([bool(result.missing_keys), result.unexpected_keys == ["unknown"], raised])
     return torch.tensor(told).float(), torch.tensor([[0.0, 0, 0], [1, 0, 1], [0, 1, 1]])
 
@@ -95,7 +97,8 @@ def wrong_keys_are_reported(bridge: Any, pick: float) -> tuple[Tensor, Tensor]:
 def copy_stands_alone(bridge: Any, x: Tensor, kw: Inputs, hf_logits: Tensor) -> Compared:
     """A deep copy gives HF's output, with hooks on too, whatever then happens to the original."""
     twin = copy.deepcopy(bridge)
-    with scrambled_for_now(list(weights_of(bridge).values())):
+    with restoring_weights(bridge):
+        scramble(weights_of(bridge).values())
         outputs = torch.stack([twin(x, **kw), twin.run_with_cache(x, **kw)[0]])
     return comparable(bridge, outputs), comparable(bridge, torch.stack([hf_logits] * 2))
 

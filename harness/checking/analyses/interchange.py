@@ -12,12 +12,12 @@ Spans = list[list[int]]  # For each example, its positions.
 
 
 def as_positions(spans: Spans, form: str) -> Tensor:
-    from transformer_lens.tools.analysis import PAD_POSITION
+    from transformer_lens.tools import analysis
 
     if form == "one":
         return torch.tensor([span[0] for span in spans])
     width = max(map(len, spans))
-    return torch.tensor([span + [PAD_POSITION] * (width - len(span)) for span in spans])
+    return torch.tensor([span + [analysis.PAD_POSITION] * (width - len(span)) for span in spans])
 
 
 def projector(columns: Tensor) -> Tensor:
