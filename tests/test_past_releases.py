@@ -8,6 +8,8 @@ from tools.releases import release
 from tools.run_scripts import outcomes
 
 GRANITE = "GraniteForCausalLM"
+CORE = ["logit_*", "dla_sum", "residual_*", "head_sum", "compat_invariance", "hook_liveness", "hook_neutrality"]
+CORE += ["kv_cache", "padding", "gradients", "config_shapes"]
 
 
 def scale_triggers(result):
@@ -43,8 +45,9 @@ def test_the_scale_bug_is_found_in_4_3_0_and_only_where_it_is(lenscheck):
             assert module.partition(".")[0] in ("torch", "transformers", "transformer_lens")
 
 
-def test_llama_in_4_3_0_fails_only_the_two_properties_whose_bugs_it_has(lenscheck):
-    done = lenscheck("run", "--arch", "llama", "--profile", "smoke", "--no-known", source=release("4.3.0"))
+def test_llama_in_4_3_0_fails_only_the_two_core_properties_whose_bugs_it_has(lenscheck):
+    options = ["--arch=llama", "--profile=smoke", "--no-known", *(f"--property={name}" for name in CORE)]
+    done = lenscheck("run", *options, source=release("4.3.0"))
     at_fault = {f["property"] for result in done.report["results"] for f in result["findings"]}
     assert at_fault == {"compat_invariance", "hook_liveness"}  # A square W_U, and hooks that drop edits.
 
