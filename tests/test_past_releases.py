@@ -65,10 +65,11 @@ def test_the_gate_calls_it_fixed_going_forward_and_new_going_back(lenscheck):
     def changes(base, head):
         options = ["--arch", "granite", "--property", "dla_sum", "--profile", "smoke"]
         done = lenscheck("gate", "--base", release(base), "--head", release(head), *options)
+        assert done.result(GRANITE, "behaviour")["status"] == "failed", "each release has hooks that the other lacks"
         result = done.result(GRANITE, "dla_sum")
-        return done.status, {
+        return result["status"] == "failed", {
             f["change"] for f in result["findings"] + result["fixed"] if "logits_scaling" in f["config"]
         }
 
-    assert changes("4.3.0", "4.5.0") == (0, {"fixed"})
-    assert changes("4.5.0", "4.3.0") == (1, {"new"})
+    assert changes("4.3.0", "4.5.0") == (False, {"fixed"})
+    assert changes("4.5.0", "4.3.0") == (True, {"new"})
