@@ -22,7 +22,7 @@ def llama_with(sublayer):
             part = self.component_mapping["blocks"].submodules[sublayer]
             part.__class__ = type(type(part).__name__, (mixin, type(part)), {})
 
-        return type(mixin.__name__, (Llama,), {"__init__": __init__, "__module__": __name__})
+        return type(mixin.__name__, (Llama,), {"__init__": __init__, "__module__": mixin.__module__})
 
     return decorate
 

@@ -93,7 +93,7 @@ def test_each_propertys_script_fails_without_the_harness_and_passes_on_a_sound_a
         scripts.append(Path(finding.reproducer))
         sound.append(tmp_path / f"sound_{name}.py")
         sound[-1].write_text(re.sub(r".*SUPPORTED_ARCHITECTURES.*\n", "", finding.script))
-    results = outcomes(scripts + sound)
+    results = outcomes(scripts + sound, Path(__file__).parent)  # Some planted files import broken_adapters.
     expected = {name: "KeyError" if name == "builds" else "AssertionError" for name in first_of_each}
     assert dict(zip(first_of_each, results, strict=False)) == expected
     assert results[len(scripts) :] == ["passed"] * len(sound)

@@ -64,8 +64,11 @@ def edited_in_hf(hf: Any, x: Tensor, kw: Kwargs, changes: list[tuple[Spec, Tenso
             if name == place["step"]:
                 values = as_hf_has_it(values, place, tensor).to(tensor)
                 values = values * gains[place["gain"]].reshape(tensor.shape) if "gain" in place else values
-                undo.extend([(tensor, tensor.clone())] if in_place else [])
-                tensor = tensor.add_(values) if in_place else tensor + values
+                if in_place and 0 not in tensor.stride():
+                    undo.append((tensor, tensor.clone()))
+                    tensor.add_(values)
+                else:
+                    tensor = tensor + values
         return tensor
 
     result = run_tapped(hf, x, kw, tap, steps).clone()
@@ -81,9 +84,8 @@ def edit_has_hfs_effect(
     edits = {name: lambda value, place=place: value + change(place) for name, place in places.items()}
     ours = edited_in_tl(bridge, x, kw, edits, in_place)  # type: ignore[arg-type]
     changes = [(place, change(place)) for place in places.values()]
-    # Made in place, an edit to a module's input may reach that tensor's later readers too, as it would in HF.
-    ways = {False, in_place and all(":in" in place["step"] for place in places.values())}
-    answers = [comparable(bridge, edited_in_hf(eager_hf, x, kw, changes, way)) for way in sorted(ways)]
+    # Made in place, an edit may reach that tensor's other readers too, as it would in HF.
+    answers = [comparable(bridge, edited_in_hf(eager_hf, x, kw, changes, way)) for way in sorted({False, in_place})]
     return comparable(bridge, ours), min(answers, key=lambda theirs: (comparable(bridge, ours) - theirs).abs().sum())
 
 
