@@ -60,6 +60,11 @@ def _takes_a_sum(target: Target) -> bool:
     return is_whole and place.node.value.is_floating_point()
 
 
+def _feeds_a_choice(target: Target) -> bool:
+    """A gradient cannot see which experts are chosen, so such a hook is always edited, and edited alone."""
+    return target.place.role == "router logits"
+
+
 def _account(check: Check, target: Target, outcome: Outcome) -> None:
     check.account_for(target.name, outcome.reason or None)
 
@@ -69,7 +74,7 @@ def _check_edits(specimen: Specimen, check: Check, targets: list[Target]) -> lis
     in_place = specimen.case.edit == "in_place"
     sound, unsound = [], set()
     for target, error in screened(specimen, targets, edit_gradients(specimen), in_place):
-        if error <= TOLERANCE:
+        if error <= TOLERANCE and not _feeds_a_choice(target):
             outcome = check.passed(error)
         elif without_layers(target.name) in unsound or check.has_blamed(probes.edit_has_hfs_effect, target.name):
             continue  # An earlier layer, or the raw bridge, has the outcome.
@@ -79,7 +84,7 @@ def _check_edits(specimen: Specimen, check: Check, targets: list[Target]) -> lis
         sound += [target] * bool(outcome)
         unsound |= set() if outcome else {without_layers(target.name)}
     if specimen.mode == "raw" and not in_place:
-        _check_together(specimen, check, sound, unsound)
+        _check_together(specimen, check, [target for target in sound if not _feeds_a_choice(target)], unsound)
     return sound
 
 
