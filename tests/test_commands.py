@@ -137,12 +137,12 @@ def test_a_corrupt_saved_case_exits_2(tmp_path, capsys, content):
 
 
 def test_the_worked_example_in_the_docs(lenscheck, run, tmp_path):
-    """Its commands are run as written, except for the time that they are given."""
+    """Its commands are run as written, except that the search is given less time and one property."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     page = (ROOT / "docs" / "new-adapter.md").read_text().replace("\\\n", "")
     fuzz, replay, rerun = (shlex.split(line)[1:] for line in re.findall(r"^lenscheck .*hyperclovax.*", page, re.M))
 
-    found = lenscheck(*fuzz, "--time", "5", "--seed", "1", "--profile", "smoke")
+    found = lenscheck(*fuzz, "--time", "5", "--seed", "1", "--profile", "smoke", "--property", "logit_scale")
     finding = found.result("HyperCLOVAXForCausalLM", "logit_scale")["findings"][0]
     assert (found.status, list(finding["config"])) == (1, ["logits_scaling"])
     assert "never moved:" in found.text

@@ -108,9 +108,25 @@ def _check_together(specimen: Specimen, check: Check, sound: list[Target], unsou
     def edits(names: list[str]) -> dict[str, Any]:
         return {"places": {name: gentle[name] for name in names}, "in_place": False}
 
-    for names in culprits(list(gentle), lambda names: check.holds(probes.edit_has_hfs_effect, **edits(names))):
-        where = names[0] if len(by_kind(names)) == 1 else "several hooks together"
-        check(probes.edit_has_hfs_effect, where=where, **edits(names))
+    def holds(names: list[str]) -> bool:
+        return check.holds(probes.edit_has_hfs_effect, **edits(names))
+
+    def at_fault(names: list[str]) -> str:
+        """An edit that does nothing alone, as before a norm, can matter beside others. No gradient has tested it."""
+        kinds = list(by_kind(names).values())
+        for kind in kinds:
+            rest = [name for name in names if name not in kind]
+            if not rest or (all(_is_inert(specimen, gentle[name]) for name in kind) and holds(rest)):
+                return kind[0]
+        return "several hooks together"
+
+    for names in culprits(list(gentle), holds):
+        check(probes.edit_has_hfs_effect, where=at_fault(names), **edits(names))
+
+
+def _is_inert(specimen: Specimen, spec: dict[str, Any]) -> bool:
+    effect = specimen.trace.gradient(spec["step"]).abs().max() * spec["size"]
+    return bool(effect < TOLERANCE * specimen.hf_logits.abs().max())
 
 
 def _check_other_edit(specimen: Specimen, check: Check, target: Target) -> Outcome:
