@@ -18,7 +18,6 @@ class Mended(Draft):
         super().prepare_model(hf_model)
         if hf_model.config.use_post_norm:  # Each sublayer's output is normalised before it is added.
             block = self.component_mapping["blocks"]
-            block.submodules["attn"]._result_contribution_scale = 1.0  # The multiplier now comes after the norm.
             posts = {
                 "ln1_post": RMSNormalizationBridge(name="post_norm1", config=self.cfg),
                 "ln2_post": RMSNormalizationBridge(name="post_norm2", config=self.cfg),

@@ -27,7 +27,7 @@ def as_hf_has_it(values: Tensor, place: Spec, like: Tensor) -> Tensor:
     if "stream" in place:
         return torch.stack([values * (stream == place["stream"]) for stream in range(len(like))])
     order = place.get("order", range(like.ndim))
-    values = values.sum(2) if place.get("summed") else values
+    values = values.sum(2) / place.get("divisor", 1) if place.get("summed") else values
     values = values.repeat_interleave(place["repeats"], 2) if "repeats" in place else values
     return values.reshape([like.shape[axis] for axis in order]).permute(torch.tensor(order).argsort().tolist())
 

@@ -52,6 +52,8 @@ def target_at(specimen: Specimen, name: str, value: Tensor) -> Target | None:
     spec |= {"repeats": place.repeats} if place.repeats else {}
     spec |= {} if place.stream is None else {"stream": place.stream}
     spec |= {"summed": True} if place.form is Form.PER_HEAD_PARTS else {}
+    if place.form is Form.PER_HEAD_PARTS and place.factor and place.node.operation == "projection":
+        spec |= {"divisor": place.factor}  # The hook shows a multiplier that HF applies only later.
     spec |= {"centred": True} if specimen.mode == "compat" and dims[-1] > 1 else {}
     if place.folded_from is not None:
         spec |= {"step": place.folded_from.name, "gain": f"{place.node.path}:gain"}

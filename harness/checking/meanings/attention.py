@@ -74,6 +74,9 @@ def _as_added(layer: Layer, site: Attention, results: Place) -> list[Place]:
     """Where the block multiplies what attention adds, TL may give the heads' shares of that product."""
     added = [write.added for write in layer.writes if site.softmax in write.made_from]
     factors = [(node, constant_ratio(node.value.flatten(), results.node.value.flatten())) for node in added]
+    for node in added:  # With a norm in between, the shares are multiplied but not normalised.
+        norms = [step for step in node.line(lambda step: step.is_product) if step.operation == "norm"]
+        factors += [(results.node, constant_ratio(node.value.flatten(), norm.value.flatten())) for norm in norms]
     return [replace(results, node=node, factor=factor) for node, factor in factors if factor]
 
 
