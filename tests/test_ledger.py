@@ -70,7 +70,7 @@ def test_a_ledger_with_a_bom_and_crlf_reads_the_same(tmp_path):
         ("version = 2", "upgrade lenscheck"),
         ("[[finding]", "does not parse"),
         ("", "has no version"),
-        ("version = 1\n[[finding]]\nid = 'x'", r"finding\.0\.title"),
+        ("version = 1\n[[finding]]\nid = 'x'", r"finding\.0\.architectures"),
     ],
 )
 def test_a_broken_ledger_names_its_fault(tmp_path, text, message):
@@ -170,7 +170,8 @@ def test_a_misspelt_field_is_an_error(tmp_path, key):
 def test_the_packaged_entries_are_described_and_spelt_right():
     entries = read_ledger(PACKAGED).finding
     assert [entry.id for entry in entries if entry.kind is None or entry.by_default is None] == []
-    require_known_names([*entries, *packaged_refusals()], Session(Options()).architectures, trusted=set())
+    only_in_remote_code = {"pretraining_tp"}
+    require_known_names([*entries, *packaged_refusals()], Session(Options()).architectures, only_in_remote_code)
 
 
 def test_the_audit_notices_an_entry_that_lacks_a_condition():

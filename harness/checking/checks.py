@@ -118,6 +118,15 @@ class Check:
         kind, figures = mismatch(actual, expected, error, size)
         return self.record(Outcome(Kind.FAILED, failure=self._failure(call, tolerance * size, kind, figures)))
 
+    def on(self, variant: Specimen, probe: Probe, control: Probe | None = None, **arguments: Any) -> Outcome:
+        """Compare on a variant of the model. It is not at fault if `control` fails on the case's own model too."""
+        outcome = Check(variant, self._name, self._refusals)(probe, **arguments)
+        if outcome.failure and control:
+            shared = {name: value for name, value in arguments.items() if name in _parameters(control)}
+            if not Check(self._specimen, self._name, self._refusals)(control, **shared):
+                outcome = Outcome(Kind.NOT_APPLICABLE, f"a call fails in {self._specimen.case.dtype} too")
+        return self.record(outcome)
+
     def run(self, probe: Probe, **arguments: Any) -> Any:
         """Return what `probe` returns. A crash or a refusal ends the property."""
         call = _Call(probe, arguments)

@@ -1,11 +1,10 @@
-"""A case's model in half precision, and a check that runs on it."""
+"""A case's model in half precision."""
 
 from __future__ import annotations
 
 import re
 
 from harness.checking.blame import is_our_fault
-from harness.checking.checks import Check
 from harness.core.case import flatten
 from harness.models.specimen import Specimen, once
 from harness.space.fields import EXPERTS
@@ -29,8 +28,3 @@ def half_specimen(specimen: Specimen) -> Specimen | None:
         if is_our_fault(error):
             raise
         return None
-
-
-def check_on(specimen: Specimen, like: Check) -> Check:
-    """Its probes get this specimen's fixtures, and its scripts build this model. Pass its outcomes on to `like`."""
-    return Check(specimen, like._name, like._refusals)

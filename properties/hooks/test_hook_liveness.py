@@ -88,6 +88,11 @@ def _ignored_by_hf(specimen: Specimen, name: str) -> str | None:
     return None if objection else "HF ignores the value"
 
 
+def _indexes_one_row(specimen: Specimen, name: str) -> bool:
+    nodes = (place.node for place in meanings(specimen).get(name, []))
+    return any(node.operation == "in" and getattr(node.module, "num_embeddings", None) == 1 for node in nodes)
+
+
 def _role(specimen: Specimen, name: str) -> Hint | None:
     roles = (place.role for place in meanings(specimen).get(name, []))
     return next((Hint(f"The edit should act on HF's {role}.", role) for role in roles), None)
@@ -106,6 +111,8 @@ def test_hook_liveness(specimen: Specimen, check: Check) -> None:
     doubtful += check.run(silently_unfired, names=[name for name in offered if name not in hooked])
     check.passed()
     for name in doubtful:
-        if not check.has_blamed(edit_reaches_output, name):
+        if _indexes_one_row(specimen, name):
+            check.note("an embedding with one row has no other valid index")
+        elif not check.has_blamed(edit_reaches_output, name):
             excuse, hint = partial(_ignored_by_hf, specimen, name), partial(_role, specimen, name)
             check(edit_reaches_output, name=name, in_place=in_place, where=name, unless=excuse, hint=hint)

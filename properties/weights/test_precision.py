@@ -1,5 +1,4 @@
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +7,7 @@ from transformer_lens import SVDInterpreter
 
 from harness.checking.checks import Check
 from harness.checking.claims import claim
-from harness.checking.half import check_on, half_dtype, half_specimen
-from harness.core.outcomes import Outcome
+from harness.checking.half import half_dtype, half_specimen
 from harness.models.specimen import Specimen
 from harness.models.standalone import comparable, output
 
@@ -123,20 +121,11 @@ def test_precision(specimen: Specimen, check: Check) -> None:
         check.skip(f"HF itself does not run this model in {dtype}")
     if half.mode != specimen.mode:
         half.enter_compatibility_mode()
-    in_half, in_full = check_on(half, check), check_on(specimen, check)
-
-    def blame_dtype(outcome: Outcome, works_in_float32: Callable[[], Outcome]) -> None:
-        if outcome.failure and not works_in_float32():
-            check.note("a call fails in float32 too, so the dtype is not at fault")
-        else:
-            check.record(outcome)
-
-    if not check.record(in_half(output_is_as_close_as_hfs, options={}, where=dtype)):
+    if not check.on(half, output_is_as_close_as_hfs, options={}, where=dtype):
         return
-    uncached = in_half(output_is_as_close_as_hfs, options={"use_cache": False}, where=f"{dtype}, use_cache=False")
-    blame_dtype(uncached, partial(in_full, output_without_cache_is_finite))
+    uncached = {"options": {"use_cache": False}, "where": f"{dtype}, use_cache=False"}
+    check.on(half, output_is_as_close_as_hfs, control=output_without_cache_is_finite, **uncached)
     check.require_cache()
-    if check.record(in_half(cached_output_is_as_close_as_hfs, where=dtype)) and specimen.mode == "compat":
+    if check.on(half, cached_output_is_as_close_as_hfs, where=dtype) and specimen.mode == "compat":
         for analysis in _ANALYSES:
-            outcome = in_half(analysis_is_finite, analysis=analysis, where=analysis.__name__)
-            blame_dtype(outcome, partial(in_full, analysis_is_finite, analysis=analysis))
+            check.on(half, analysis_is_finite, control=analysis_is_finite, analysis=analysis, where=analysis.__name__)
