@@ -108,6 +108,7 @@ class Evaluator:
             with contextlib.suppress(Stop):
                 claim.body(specimen, check)
             specimen.shut_gates()
+            specimen.reset_cache()
         except Exception:  # Calls into TL go through probes, so what escapes is our own fault.
             check.record(Outcome(Kind.ERROR, traceback.format_exc(limit=-4)))
         return check.verdict()

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from harness.checking.sources import source_of
 from harness.models import standalone
-from harness.models.origins import AdapterOnly, Origin
+from harness.models.origins import AdapterOnly, Origin, RemoteCode
 from harness.models.specimen import Specimen
 from harness.models.steps import Loaded, Step
 from harness.models.tapping import tensors_of
@@ -100,11 +100,12 @@ def _setup(script: _Script, specimen: Specimen, wanted: set[str]) -> list[str]:
         needed = [name for name in fixtures if name in wanted]
         return [line for name in needed for line in (f"{name} = {fixtures[name]}", *follow_ups.get(name, []))]
 
+    answers = _paragraph("Hugging Face's answers, taken before TransformerLens wraps a model.", made(_HF_FIXTURES))
     paragraphs = [
         *builders,
         _paragraph("The input.", inputs),
-        _paragraph("Hugging Face's answers, taken before TransformerLens is involved.", made(_HF_FIXTURES)),
-        registration,
+        # An adapter may patch HF, so it comes last, unless it must prepare for the model's own code.
+        *([registration, answers] if isinstance(origin, RemoteCode) else [answers, registration]),
         _paragraph("The same model in TransformerLens.", made(_TL_FIXTURES)),
     ]
     return list(filter(None, paragraphs))

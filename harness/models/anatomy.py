@@ -141,7 +141,8 @@ def _edit_in_hf(
     def after(_: Any, __: Any, result: Any) -> Any:
         if any(calls):  # The hook is on the input, even if a later call has one of another size.
             return result
-        tree, hit = edited(result, kind == "hook_out")
+        # An inner tensor may be returned as well. That HF drops the copy does not mean that it has not used it.
+        tree, hit = edited(result, True) if kind == "hook_out" else (result, False)
         return tree if hit else tree_map_only(Tensor, lambda t: edit(t) if t.is_floating_point() else t, result)
 
     module = specimen.hf.get_submodule(path)

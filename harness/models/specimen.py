@@ -235,6 +235,11 @@ class Specimen:
             self._memo[key] = self.bridge.run_with_cache(self.x, **self.kw)[1].cache_dict
         return self._memo[key]
 
+    def reset_cache(self) -> None:
+        """Drop what analyses have added to the cache, so that the next property finds it as a user would."""
+        if "_cached_run" in vars(self):
+            self.cache.cache_dict = dict(self._cached_run[2])
+
     def shut_gates(self) -> None:
         while self.flags:
             getattr(self.bridge, f"set_{self.flags.pop()}")(False)

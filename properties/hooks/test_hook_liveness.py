@@ -69,7 +69,8 @@ def _gently_edited(value: Tensor) -> Tensor:
 def _hf_heeds(specimen: Specimen, name: str) -> bool:
     """Whether one edit flips a top-k choice is luck, in HF as in TL. So a small and a large one must both matter."""
     places = meanings(specimen).get(name)
-    if places is None:
+    # HF may return a copy of a tensor beside its result, and drop that copy, though it has used the tensor itself.
+    if places is None or (":out+" in places[0].node.name and not places[0].node.children):
         return all(hf_responds(specimen, name, specimen.hooked.get(name), edit) for edit in (_gently_edited, edited))
     step = places[0].node.name
 
