@@ -84,7 +84,7 @@ def test_a_sound_new_adapter_has_only_known_findings(tmp_path):
         ("QueriesAreKeys", "hook_values", "hook_q` holds HF's keys"),
         ("PostIsPre", "hook_values", "mlp.hook_post` holds HF's input of the activation"),
         ("PreIsUp", "hook_values", "mlp.hook_pre` holds HF's linear branch"),
-        ("NoDenseProjections", "hook_surface", "up_proj"),
+        ("NoDenseProjections", "hook_surface", "mlp.gate_proj"),
         ("NoRouter", "hook_surface", "mlp.gate"),
         ("NoSharedExpert", "hook_surface", "shared_experts"),
         ("WrongEps", "config_values", "cfg.eps"),

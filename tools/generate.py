@@ -1,6 +1,6 @@
 """Write the files that come from runs.  python -m tools.generate REPORT.json
 
-REPORT.json is a full `ci` run with the vision extra. It gives docs/support.md and harness/engine/costs.json.
+REPORT.json is a full run with the vision extra. It gives docs/support.md and harness/engine/costs.json.
 docs/known-findings.md comes from the ledger.
 """
 
