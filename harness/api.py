@@ -14,9 +14,10 @@ from harness.engine.session import Session
 from harness.models.architectures import Architectures
 from harness.models.specimen import Specimen
 from harness.reports import terminal
-from harness.space.plan import rows
+from harness.space.strategies import rows
 from harness.space.recipes import add_recipe
 from harness.space.rules import choice, draw, follow, hold, layers, size
+from harness.space.spans import between
 
 __all__ = [
     "Check",
@@ -24,6 +25,7 @@ __all__ = [
     "Specimen",
     "add_recipe",
     "assert_consistent",
+    "between",
     "cases",
     "check_architecture",
     "choice",

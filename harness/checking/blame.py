@@ -64,7 +64,17 @@ def crash_site(error: BaseException) -> Site | None:
 def is_our_fault(error: BaseException) -> bool:
     """For an exception from code that runs HF alone: whether it arose in lenscheck rather than in the model."""
     innermost = next(site for site in _sites(error) if site.owner is not Owner.LIBRARY)
-    return innermost.owner is Owner.HARNESS or is_machine_fault(error)
+    lacks_argument = isinstance(error, TypeError) and arose_in(error, _is_custom_model)
+    return (innermost.owner is Owner.HARNESS and not lacks_argument) or is_machine_fault(error)
+
+
+def _is_custom_model(model: object) -> bool:
+    return type(model).__module__.startswith("transformers_modules")
+
+
+def arose_in(error: BaseException, is_wanted: Callable[[object], bool]) -> bool:
+    """Whether it was raised while a method of such an object ran."""
+    return any(is_wanted(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def is_machine_fault(error: BaseException) -> bool:

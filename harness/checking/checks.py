@@ -204,6 +204,8 @@ class Check:
             return Outcome(Kind.REFUSED, refusal.reason, refusal=refusal.id)
         if reason := excuse_for_crash(call.unless):
             return Outcome(Kind.EXCUSED, reason)
+        if specimen.origin.is_custom_code and blame.arose_in(crash, specimen.is_oracle):
+            return Outcome(Kind.EXCUSED, f"the model's own code cannot make this call ({type(crash).__name__})")
         site, exception, declined = blame.crash_site(crash), type(crash).__name__, blame.declines(crash)
         detail = _without_folders(one_line(crash)) + (f" ({Path(site.file).name}:{site.line})" if site else "")
         figures = {"detail": detail, "exception": exception, "declined": declined}

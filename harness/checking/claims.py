@@ -8,10 +8,11 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from harness.core.errors import UsageError
 from harness.core.modules import import_file
+from harness.core.options import Share
 from harness.core.outcomes import Mode
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class Claim:
     modes: tuple[Mode, ...]
     needs: tuple[str, ...]
     needs_model: bool
-    cases: Literal["all", "few"]
+    cases: Share
 
     @property
     def file(self) -> Path:
@@ -49,12 +50,12 @@ def claim(
     modes: Sequence[Mode] = ("raw", "compat"),
     needs: Sequence[str] = ("compat_invariance",),
     needs_model: bool = True,
-    cases: Literal["all", "few"] = "all",
+    cases: Share = "all",
 ) -> Callable[[Body], Claim]:
     """Declare `test_NAME(specimen, check)` as the property NAME.
 
     It runs once in each of `modes`, and only where the properties that it `needs` hold.
-    A property about TL's shared code needs only a `few` cases: those of the next smaller profile.
+    A dear property can ask for only `some` of the `cases`, and one about TL's shared code for a `few`.
     """
 
     def declare(body: Body) -> Claim:

@@ -21,7 +21,8 @@ from harness.models.standalone import output
 from harness.models.tolerance import agree, agree_easily, relative_error
 
 _NUDGE = 1e-3
-_ROUNDINGS: list[dict[str, Any]] = [{"nudge": 1e-7}, {"dtype": "float64"}]
+_ROUNDINGS: list[dict[str, Any]] = [{"nudge": 1e-7}, {"dtype": "float64"}, {"nudge": 0.9e-7}, {"nudge": 1.1e-7}]
+"""Each is one sample of HF's rounding, and one or two samples are too often small by chance."""
 _NO_ROUNDING = 0.1  # No relative error of this size is put down to rounding.
 _ROUNDING_FACTOR = 10
 """TL may round this many times as badly as HF does, since it orders its operations differently."""

@@ -11,7 +11,7 @@ from harness.space.fields import EXPERTS
 
 
 def half_dtype(specimen: Specimen) -> str:
-    """A search draws two weight seeds in a row, so it meets both."""
+    """A search meets both, since its first two cases have an even and an odd seed."""
     return ("bfloat16", "float16")[specimen.case.weight_seed % 2]
 
 

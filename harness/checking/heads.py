@@ -1,9 +1,17 @@
-"""What a block's attention adds to the stream besides its heads. Copied into reproducers."""
+"""An attention's heads, and what it adds to the stream besides them. Copied into reproducers."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def heads_in_pattern(cached: dict[str, Tensor], attn: str) -> int | None:
+    """None unless the pattern is [batch, head, query, key], which that of a local attention need not be."""
+    pattern, z = cached.get(f"{attn}.hook_pattern"), cached.get(f"{attn}.o.hook_in")
+    if pattern is None or pattern.ndim != 4 or (z is not None and z.ndim > 2 and pattern.shape[2] != z.shape[1]):
+        return None
+    return pattern.shape[1]
 
 
 def attention_bias(bridge: Any, cache: Any, block: str, attn: str, rest: Tensor) -> Tensor:

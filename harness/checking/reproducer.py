@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import os
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterable
@@ -15,8 +14,9 @@ import torch
 from torch import Tensor
 
 from harness.checking.sources import source_of
+from harness.core.modules import file_of
 from harness.models import standalone
-from harness.models.origins import AdapterOnly, Origin, RemoteCode
+from harness.models.origins import AdapterOnly, Origin
 from harness.models.specimen import Specimen
 from harness.models.steps import Loaded, Step
 from harness.models.tapping import tensors_of
@@ -105,7 +105,7 @@ def _setup(script: _Script, specimen: Specimen, wanted: set[str]) -> list[str]:
         *builders,
         _paragraph("The input.", inputs),
         # An adapter may patch HF, so it comes last, unless it must prepare for the model's own code.
-        *([registration, answers] if isinstance(origin, RemoteCode) else [answers, registration]),
+        *([registration, answers] if origin.is_custom_code else [answers, registration]),
         _paragraph("The same model in TransformerLens.", made(_TL_FIXTURES)),
     ]
     return list(filter(None, paragraphs))
@@ -115,7 +115,7 @@ def _registration(script: _Script, origin: Origin) -> list[str]:
     if origin.adapter_under_test is None:
         return []
     script.imports |= {"import runpy", f"from {_FACTORY} import ArchitectureAdapterFactory, SUPPORTED_ARCHITECTURES"}
-    file = os.path.abspath(inspect.getfile(origin.adapter_under_test))
+    file = file_of(origin.adapter_under_test)
     return [
         f"adapter_file = {file!r}",
         f"adapter_name = {origin.adapter_under_test.__name__!r}",

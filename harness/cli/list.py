@@ -1,7 +1,6 @@
 """`lenscheck list`."""
 
 import argparse
-import json
 from collections.abc import Iterator
 
 from harness.core.errors import UnavailableError
@@ -47,10 +46,9 @@ def _listing(options: Options) -> Iterator[str]:
             yield f"\n{key}: {error}"
             continue
         yield f"\nDrawn for {key} (simplest value first)"
-        for name in space.knobs:
-            values = space.values(name)
-            shown = [values[space.pinned[name]]] if name in space.pinned else values
-            yield f"  {name:<44} {' | '.join(dict.fromkeys(map(json.dumps, shown)))}"
+        for name, knob in space.knobs.items():
+            kinds = [space.pinned[name].kind] if name in space.pinned else range(len(knob.values))
+            yield f"  {name:<44} {' | '.join(dict.fromkeys(space.class_in_words(name, kind) for kind in kinds))}"
         yield f"\nHeld fixed for {key}"
         yield from (f"  {name:<44} {reason}" for name, reason in space.held().items())
         yield from (f"  {name:<44} NOT DRAWN: no rule fits its type" for name in space.undrawn())

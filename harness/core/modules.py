@@ -1,12 +1,19 @@
 """Importing a Python file that the user names."""
 
 import importlib.util
+import os
 import sys
 import zlib
 from pathlib import Path
 from types import ModuleType
 
 from harness.core.errors import UsageError, one_line
+
+
+def file_of(cls: type) -> str:
+    """A class from a notebook or a prompt has no file, so a script says where its reader must put it."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return os.path.abspath(file) if file else f"FILE_THAT_DEFINES_{cls.__name__}.py"
 
 
 def import_file(path: Path, what: str) -> ModuleType:

@@ -6,9 +6,11 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 PROFILES = ("smoke", "ci", "deep")
+Share = Literal["all", "some", "few"]
+"""How many of a profile's cases a property takes."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Finding(Failure):
     architecture: str
     config: dict[str, Any] = {}  # Differences from the simplest case, under HF's field names.
     settings: dict[str, Any] = {}  # The same for inputs, loader and bridge options.
+    boundaries: list[str] = []  # Where in a range it begins, such as "from 11 layers".
     case: Case
     requires: dict[str, str] = {}  # Options that load code or weights; a replay must be given them again.
     known: str | None = None  # The id of the ledger entry that covers it.

@@ -12,11 +12,12 @@ from harness.core.refusals import Refusal
 from harness.core.results import ArchitectureReport, Coverage, Finding, Result
 from harness.engine.cells import cell
 from harness.engine.driver import Driver, Evaluate
-from harness.engine.search import Search, Shrunk, Standing, least_row, without_triggers
+from harness.engine.search import Search, Shrunk, Standing
+from harness.engine.shrinking import least_row, without_triggers
 from harness.findings.ledger import Ledger
 from harness.models.origins import Origin
-from harness.space.knobs import Space
-from harness.space.scope import Row
+from harness.space.knobs import WEIGHTS, Space
+from harness.space.rows import Row
 
 
 class Campaign:
@@ -123,7 +124,7 @@ class Campaign:
         findings: dict[object, Finding] = {}
         for shrunk in search.found:
             config, settings = self._space.describe(shrunk.case)
-            if "weights" not in shrunk.trigger:
+            if WEIGHTS not in shrunk.trigger:
                 settings.pop("weight_seed", None)
             entry = self._ledger.lookalike(shrunk.case, shrunk.failure)
             finding = Finding(
@@ -131,6 +132,7 @@ class Campaign:
                 architecture=self._origin.key,
                 config=config,
                 settings=settings,
+                boundaries=list(shrunk.boundaries),
                 case=shrunk.case,
                 requires=self._requires,
                 known=entry.bug if entry and shrunk.standing is Standing.KNOWN else None,

@@ -5,21 +5,21 @@ A search sees only the verdicts that it asks for, so its results cannot depend o
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import partial
 
 from harness.core.case import Case
 from harness.core.outcomes import Failure, Kind, Verdict
 from harness.engine.driver import Ask, Asking
+from harness.engine.shrinking import Shrinker, least_row, without_triggers
 from harness.engine.tally import Tally
 from harness.findings.ledger import Ledger
 from harness.space.knobs import HOOK_KNOBS, Space
-from harness.space.scope import Row
+from harness.space.rows import Row, reaches
 
 _DETOURS = 4
 _NEAR_MISS = 1e-2
-_SETTING_ODDS = 3  # A setting is more often part of a trigger than a config field is.
 
 
 class Standing(Enum):
@@ -36,6 +36,7 @@ class Shrunk:
     case: Case
     failure: Failure
     standing: Standing
+    boundaries: tuple[str, ...] = ()
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Search:
         if {} in deadly:
             return None  # Every case would cost a process, or a whole timeout.
         planned, first = row, None
-        row = without_triggers(row, [t for t in deadly if t.items() <= row.items()], turn)
+        row = without_triggers(row, [t for t in deadly if reaches(row, t)], turn)
         for _ in range(1 + _DETOURS):
             verdict, triggers = yield from self._run(row)
             first = verdict if row == planned else first
@@ -65,10 +66,11 @@ class Search:
         return first
 
     def _run(self, row: Row) -> Asking[tuple[Verdict, list[Row]]]:
-        """The verdict with its dismissals, and the trigger of each failure that stands."""
+        """The verdict with its dismissals, and the triggers to step around."""
         case = self.space.case(row)
         verdict = yield Ask(case, self.name)
         outcomes, triggers = [], []
+        familiar = [known.trigger for known in self.found if known.standing is Standing.KNOWN]
         for outcome in verdict.outcomes:
             trigger = (yield from self._explain(row, case, outcome.failure)) if outcome.failure else {}
             if trigger is None and outcome.failure:
@@ -76,7 +78,9 @@ class Search:
                 outcomes += [other for other in scrutinised.outcomes if other.kind is Kind.DISMISSED]
             else:
                 outcomes.append(outcome)
-                triggers.append(trigger or {})
+                # A known wrong value leaves the case's other comparisons standing, so one detour around it is enough.
+                hides_little = outcome.kind is Kind.FAILED and verdict.has(Kind.HELD) and trigger in familiar
+                triggers += [trigger] if trigger and not hides_little else []
         verdict = replace(verdict, outcomes=tuple(outcomes))
         self.tally.add(case, verdict)
         self.moved |= row.keys() if verdict.compared else set()
@@ -88,7 +92,7 @@ class Search:
         alike = [known for known in self.found if known.failure.signature() == failure.signature()]
         for known in alike:
             explains = standing is not Standing.OTHER_NUMBERS or known.standing is standing
-            if explains and known.trigger.items() <= row.items():
+            if explains and reaches(row, known.trigger):
                 return known.trigger
         shrunk: Shrunk | None
         if standing is Standing.KNOWN:
@@ -97,8 +101,12 @@ class Search:
             return None  # Rounding has no trigger, so shrinking it would be wasted.
         else:
             guesses = [{name: row[name] for name in k.trigger} for k in alike if k.trigger.keys() <= row.keys()]
-            guesses += [known.trigger for known in self.found if known.trigger.items() <= row.items()]
-            shrunk = yield from self._confirm([(yield from self._shrink(row, failure, [{}, *guesses])), (row, failure)])
+            guesses += [known.trigger for known in self.found if reaches(row, known.trigger)]
+            shrinker = Shrinker(self.space, row, failure, partial(self._recurs, failure, standing))
+            yield from shrinker.shrink([{}, *guesses])
+            shrunk = yield from self._confirm([(shrinker.row, shrinker.failure), (row, failure)])
+            if shrunk and shrunk.trigger == shrinker.row:
+                shrunk = replace(shrunk, boundaries=tuple(shrinker.boundaries))
         if shrunk is None:
             return None
         self.found.append(shrunk)
@@ -118,7 +126,7 @@ class Search:
         entry = self.ledger.lookalike(case, failure)
         assert entry is not None
         trigger = least_row(row, lambda part: entry.expects(self.space.case(part), failure.mode, failure.adapter))
-        witness = self.space.case(trigger).model_copy(update={"weight_seed": 0})
+        witness = self.space.case(trigger)
         again = (yield Ask(witness, failure.property)).recurrence(failure)
         if again is None:  # The detour around the trigger shows whether another bug is behind it.
             return Shrunk(trigger, case, failure, Standing.KNOWN)
@@ -134,73 +142,10 @@ class Search:
                 return Shrunk(row, case, failure, standing)
         return None
 
-    def _recurs(self, row: Row, failure: Failure, standing: Standing) -> Asking[Failure | None]:
+    def _recurs(self, failure: Failure, standing: Standing, row: Row) -> Asking[Failure | None]:
         """Asks only the property at fault, which for a blocked search is the cheaper one."""
         case = self.space.case(row)
         again = (yield Ask(case, failure.property)).recurrence(failure)
         if again and standing is Standing.OTHER_NUMBERS and self._standing(case, again) is Standing.KNOWN:
             return None  # The other wrong answer must not shrink into the known one.
         return again
-
-    def _shrink(self, row: Row, failure: Failure, guesses: list[Row]) -> Asking[tuple[Row, Failure]]:
-        """Find the needed knobs one by one: each ends the shortest run of suspects with which the failure recurs."""
-        standing = self._standing(self.space.case(row), failure)
-        for guess in guesses:
-            if again := (yield from self._recurs(guess, failure, standing)):
-                row, failure = guess, again
-                break
-
-        def recurs_with(names: list[str]) -> Asking[bool]:
-            nonlocal row, failure
-            candidate = {name: row[name] for name in names}
-            if again := (yield from self._recurs(candidate, failure, standing)):
-                row, failure = candidate, again
-            return again is not None
-
-        needed: list[str] = []
-        odds = {name: _SETTING_ODDS if self.space.is_setting(name) else 1 for name in row}
-        suspects = sorted(row, key=lambda name: (-odds[name], name))
-        while suspects and not (yield from recurs_with(needed)):
-            cleared = 0
-            while len(suspects) - cleared > 1:
-                middle = cleared + _halfway([odds[name] for name in suspects[cleared:]])
-                if (yield from recurs_with(needed + suspects[:middle])):
-                    suspects = suspects[:middle]
-                else:
-                    cleared = middle
-            needed.append(suspects.pop())
-        # A knob may have been needed only to offset one that has gone since.
-        while needed:
-            for name in needed:
-                if (yield from recurs_with([other for other in needed if other != name])):
-                    needed.remove(name)
-                    break
-            else:
-                break
-        return row, failure
-
-
-def _halfway(weights: list[float]) -> int:
-    """Where to cut so that the parts weigh about the same, and neither is empty."""
-    return min(range(1, len(weights)), key=lambda cut: abs(sum(weights[:cut]) - sum(weights[cut:])))
-
-
-def without_triggers(row: Row, triggers: list[Row], turn: int) -> Row:
-    dropped: set[str] = set()
-    for trigger in sorted(filter(None, triggers), key=len):
-        if not dropped & trigger.keys():
-            dropped.add(sorted(trigger)[turn % len(trigger)])
-    return {name: index for name, index in row.items() if name not in dropped}
-
-
-def least_row(row: Row, still_holds: Callable[[Row], bool]) -> Row:
-    """Drop every choice that a condition on the case does not need. No model is built."""
-    if still_holds({}):
-        return {}
-    size = len(row) + 1
-    while len(row) < size:
-        size = len(row)
-        for name in sorted(row):
-            smaller = {other: index for other, index in row.items() if other != name}
-            row = smaller if still_holds(smaller) else row
-    return row

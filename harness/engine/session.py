@@ -27,8 +27,8 @@ from harness.models.limits import TooLargeError, require_small
 from harness.models.origins import Origin
 from harness.models.registry import is_unbootable
 from harness.space.knobs import Space
-from harness.space.plan import SMALLER_PROFILE, plan
-from harness.space.scope import Row
+from harness.space.plan import plan
+from harness.space.rows import Row
 
 
 class Session:
@@ -108,13 +108,9 @@ class Session:
 
     def _plan(self, space: Space, names: Sequence[str], seed: int) -> list[tuple[Row, list[str]]]:
         """Each row, with the properties that run on it."""
-        profiles = {"all": self.options.profile, "few": SMALLER_PROFILE[self.options.profile]}
-        rows: dict[frozenset[tuple[str, int]], list[str]] = {}
-        for cases, profile in profiles.items():
-            takers = [name for name in names if self.claims[name].cases == cases]
-            for row in dict.fromkeys(frozenset(row.items()) for row in plan(space, profile, seed)) if takers else ():
-                rows.setdefault(row, []).extend(takers)
-        return [(dict(sorted(row)), takers) for row, takers in rows.items()]
+        shares = plan(space, self.options.profile, seed)
+        takers = [[name for name in names if row in shares[self.claims[name].cases]] for row in shares["all"]]
+        return [(row, its_names) for row, its_names in zip(shares["all"], takers, strict=True) if its_names]
 
     def run_cases(self, cases: list[tuple[Case, str]]) -> list[Verdict]:
         """One verdict for each (case, property), with its failures scrutinised as the search's are."""

@@ -13,6 +13,7 @@ from harness.models.architectures import Architectures
 from harness.models.origins import ModelOrigin
 from harness.models.traits import TRAITS
 from harness.space.knobs import Space
+from harness.space.rows import Choice
 
 
 def names_of(entry: Conditional) -> set[str]:
@@ -51,5 +52,5 @@ def _vocabularies(entry: Conditional, architectures: Architectures) -> Iterator[
 
 def _fields(space: Space) -> set[str]:
     declared = {part.prefix + name for part in space.schema.walk() for name in part.defaults}
-    rows = [{name: index} for name, knob in space.knobs.items() for index in range(len(knob.values))]
+    rows = [{name: Choice(kind)} for name, knob in space.knobs.items() for kind in range(len(knob.values))]
     return declared.union(*(space.case(row).facts() for row in [{}, *rows]))

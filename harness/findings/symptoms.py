@@ -125,7 +125,8 @@ def circumstances(finding: Finding) -> str:
     conditions = [_condition(name, value, finding) for name, value in moved]
     if finding.mode == "compat":
         conditions.append("in compatibility mode")
-    return ", ".join(conditions if moved else ["even on the simplest config", *conditions])
+    words = ", ".join(conditions if moved else ["even on the simplest config", *conditions])
+    return f"{words} ({'; '.join(finding.boundaries)})" if finding.boundaries else words
 
 
 def numbers(failure: Failure) -> dict[str, str]:

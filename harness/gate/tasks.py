@@ -38,7 +38,7 @@ def few_cases(session: "Session", key: str) -> list[Case]:
         with session.architectures.opened(key) as origin:
             space = session.architectures.space(origin, seed)
             require_small(origin, space.case(space.pinned))
-            return [space.case(row) for row in plan(space, "smoke", seed)]
+            return [space.case(row) for row in plan(space, "smoke", seed)["all"]]
     except (UnavailableError, TooLargeError):  # The properties' results say so.
         return []
 

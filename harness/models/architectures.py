@@ -8,12 +8,13 @@ from pathlib import Path
 import transformers
 from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
 
-from harness.core.errors import UnavailableError, UsageError, one_line
-from harness.core.modules import import_file
+from harness.core.errors import UnavailableError, UsageError
+from harness.core.modules import file_of, import_file
 from harness.core.options import Options
 from harness.models import catalog, released
-from harness.models.origins import AdapterOnly, Checkpoint, ModelOrigin, Native, Origin, RemoteCode
+from harness.models.origins import AdapterOnly, Checkpoint, ModelOrigin, Native, Origin
 from harness.models.registry import registered, registry
+from harness.models.remote import RemoteCode
 from harness.space.knobs import Space
 
 
@@ -82,10 +83,7 @@ class Architectures:
     def _remote_origin(self, key: str) -> Origin:
         text = self._remote[key]
         source, _, revision = (str(Path(text).resolve()), "", "") if Path(text).exists() else text.partition("@")
-        try:
-            return RemoteCode(key, source, revision or None)
-        except Exception as error:  # It is someone else's code, and can raise anything.
-            raise UnavailableError(f"cannot load the model code in {text}: {one_line(error)}") from error
+        return RemoteCode(key, source, revision or None)
 
     def space(self, origin: Origin, seed: int) -> Space:
         space = origin.space(seed)
@@ -95,7 +93,7 @@ class Architectures:
 
     def requires(self, key: str) -> dict[str, str]:
         """The options that load code or weights for it. A replay must be given them again."""
-        adapter = self._adapter and f"{inspect.getfile(self._adapter)}:{self._adapter.__name__}"
+        adapter = self._adapter and f"{file_of(self._adapter)}:{self._adapter.__name__}"
         given = {
             "--adapter": self._options.adapter or adapter,
             "--remote-code": f"{key}={self._remote[key]}" if key in self._remote else None,

@@ -13,9 +13,9 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 
 def drawn_model(config: Any, model_class: Any, seed: int) -> Any:
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     hf = model_class(config).eval()
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     for w in filter(torch.is_floating_point, hf.state_dict().values()):
         w.copy_(torch.randn(w.shape) / w.shape[-1] ** 0.5 if w.ndim > 1 else w + torch.rand(w.shape) - 0.5)
     return hf
@@ -26,7 +26,7 @@ def pretrained_model(model_class: Any, location: str, **options: Any) -> Any:
 
 
 def nudged(hf: Any, amount: float, seed: int) -> Any:
-    torch.manual_seed(seed + 1)
+    torch.manual_seed(seed + hash(amount) % 1000 + 1)
     for weight in hf.parameters():
         weight.data.mul_(1 + amount * torch.randn(weight.shape))
     return hf
@@ -60,7 +60,7 @@ def tiny_tokenizer() -> Any:
     return transformers.GPT2Tokenizer(vocab=vocab, merges=[], add_bos_token=True, name_or_path="tiny", **special)
 
 
-def booted(hf: Any, **options: Any) -> Any:
+def booted(hf: Any, save: Any = None, **options: Any) -> Any:
     """Save the model, and load it as boot_transformers loads one from the Hub."""
 
     class WithoutInstalls(subprocess.Popen):  # type: ignore[type-arg]
@@ -71,7 +71,7 @@ def booted(hf: Any, **options: Any) -> Any:
             super().__init__(args, *more, **keywords)
 
     with tempfile.TemporaryDirectory() as folder, mock.patch("subprocess.Popen", WithoutInstalls):
-        hf.save_pretrained(folder)
+        (save or type(hf).save_pretrained)(hf, folder)
         return TransformerBridge.boot_transformers(folder, tokenizer=tiny_tokenizer(), dtype=hf.dtype, **options)
 
 
@@ -86,24 +86,3 @@ def lone_adapter(**values: Any) -> Any:
     cfg = TransformerBridgeConfig.from_dict(values)
     vars(cfg).update(values)
     return ArchitectureAdapterFactory.select_architecture_adapter(cfg)
-
-
-def remote_model_class(key: str, source: str, revision: str | None) -> Any:
-    from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
-    from transformer_lens.model_bridge.sources import build_bridge_config_from_hf
-    from transformers.dynamic_module_utils import get_class_from_dynamic_module
-
-    config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=True)
-    cfg = build_bridge_config_from_hf(config, key, source, torch.float32)
-    # Much Hub code predates transformers 5 and imports only after the adapter has prepared for it.
-    loading = {"config": config, "revision": revision, "trust_remote_code": True}
-    ArchitectureAdapterFactory.select_architecture_adapter(cfg).prepare_loading(source, loading)
-    models = sorted((ref for auto, ref in config.auto_map.items() if "Model" in auto), key=lambda r: "LM" not in r)
-    reference = next((ref for ref in models if ref.lower().endswith(key.lower())), models[0])
-    model_class = get_class_from_dynamic_module(reference, source, revision=revision)
-    model_class.register_for_auto_class(next(auto for auto, ref in config.auto_map.items() if ref == reference))
-    return model_class
-
-
-def remote_config_class(source: str, revision: str | None) -> Any:
-    return type(transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=True))

@@ -16,10 +16,10 @@ from transformer_lens.config import TransformerBridgeConfig
 
 from harness.core.case import ATTENTION, Case
 from harness.models import building
-from harness.models.steps import Loaded, Step, perform
+from harness.models.steps import Step, perform
 from harness.space import fields
 from harness.space.knobs import Space
-from harness.space.rules import Rule, draw, follow, hold, size
+from harness.space.rules import MANY_LAYERS, Rule, draw, follow, hold, size
 from harness.space.scope import Schema
 
 
@@ -30,6 +30,7 @@ def _expert_kernel(case: Case) -> dict[str, str]:
 
 class Origin(ABC):
     has_drawn_weights = True
+    is_custom_code = False
 
     def __init__(self, key: str) -> None:
         self.key = key
@@ -57,7 +58,10 @@ class ModelOrigin(Origin):
     def space(self, seed: int) -> Space:
         impossible = frozenset() if self.model_class._supports_sdpa else frozenset({"sdpa"})
         needs_media = self.main_input != "input_ids"
-        return Space(self.key, Schema.of(self.config_class), seed=seed, impossible=impossible, needs_media=needs_media)
+        return Space(self.key, self.schema(), seed=seed, impossible=impossible, needs_media=needs_media)
+
+    def schema(self) -> Schema:
+        return Schema.of(self.config_class)
 
     @cached_property
     def _defaults(self) -> dict[str, str]:
@@ -80,43 +84,34 @@ class ModelOrigin(Origin):
             steps.append(Step("hf", building.cast, getattr(torch, case.dtype)))
         return steps
 
-    def wrap_step(self, case: Case) -> Step:
+    def wrap_steps(self, case: Case) -> list[Step]:
         if case.loader == "module":
-            return Step("bridge", building.wrapped, self.key)
-        return Step("bridge", building.booted, **self.boot_options(case))
+            return [Step("bridge", building.wrapped, self.key)]
+        return [Step("bridge", building.booted, **self.boot_options(case))]
 
     def boot_options(self, case: Case) -> dict[str, Any]:
         overrides: dict[str, Any] = {} if self.key == self.model_class.__name__ else {"architectures": [self.key]}
         overrides |= {f"_{name}_internal": value for name, value in _expert_kernel(case).items()}
         return {"device": "cpu"} | ({"hf_config_overrides": overrides} if overrides else {})
 
+    def head_of(self, model: Any) -> Any:
+        """The module that makes the logits of a vocabulary, or None."""
+        return model.get_output_embeddings()
+
     def build(self, case: Case) -> Any:
         return perform(self.model_steps(case))
 
     def wrap(self, model: Any, case: Case) -> Any:
-        return perform([self.wrap_step(case)], model)
+        return perform(self.wrap_steps(case), model)
+
+    def save(self, model: Any, folder: str) -> None:
+        model.save_pretrained(folder)
 
     def reloaded(self, model: Any, case: Case) -> Any:
         """HF's own round trip through a checkpoint."""
         with tempfile.TemporaryDirectory() as folder:
-            model.save_pretrained(folder)
+            self.save(model, folder)
             return self.model_class.from_pretrained(folder, attn_implementation="eager", **_expert_kernel(case))
-
-
-class RemoteCode(ModelOrigin):
-    """Model code from a folder or the Hub, run because the user asked."""
-
-    def __init__(self, key: str, source: str, revision: str | None) -> None:
-        steps = (
-            Step("", building.remote_config_class, source, revision),
-            Step("", building.remote_model_class, key, source, revision),
-        )
-        config_class, model_class = (Loaded(perform([step]), step) for step in steps)
-        super().__init__(key, model_class.value, config_class.value)
-        self._classes = config_class, model_class
-
-    def boot_options(self, case: Case) -> dict[str, Any]:
-        return super().boot_options(case) | {"trust_remote_code": True}
 
 
 class Checkpoint(ModelOrigin):
@@ -126,6 +121,7 @@ class Checkpoint(ModelOrigin):
 
     def __init__(self, origin: ModelOrigin, location: str) -> None:
         super().__init__(origin.key, origin.model_class, origin.config_class)
+        self.is_custom_code = origin.is_custom_code
         self._origin, self._location, self._classes = origin, location, origin._classes
 
     def space(self, seed: int) -> Space:
@@ -139,8 +135,8 @@ class Checkpoint(ModelOrigin):
         options = {"attn_implementation": case.attention, "dtype": "float32"} | _expert_kernel(case)
         return [Step("hf", building.pretrained_model, self._classes[1], self._location, **options)]
 
-    def boot_options(self, case: Case) -> dict[str, Any]:
-        return self._origin.boot_options(case)
+    def wrap_steps(self, case: Case) -> list[Step]:
+        return self._origin.wrap_steps(case)
 
 
 def _plain_values(config: dict[str, Any]) -> dict[str, Any]:
@@ -156,8 +152,8 @@ _TL_SIZES: dict[str, Rule] = {
     "d_model": size(48, 24),
     "n_heads": size(4, 6),
     "d_head": size(lambda c: c.d_model // c.n_heads, 16),
-    "n_layers": size(2, rare=[3, 1]),
-    "n_ctx": size(64),
+    "n_layers": size(2, rare=[3, 1], extreme=MANY_LAYERS),
+    "n_ctx": size(128),
     "d_vocab": size(59, lambda c: c.d_model),
     "d_mlp": size(56, lambda c: c.d_model),
     "output_logits_soft_cap": draw(-1.0, 0.7),
@@ -198,8 +194,11 @@ class Native(ModelOrigin):
     def config_step(self, case: Case) -> Step:
         return Step("config", TransformerBridgeConfig, **_tl_config(case))
 
-    def wrap_step(self, case: Case) -> Step:
-        return Step("bridge", building.wrapped_native, self.key)
+    def head_of(self, model: Any) -> Any:
+        return model.head
+
+    def wrap_steps(self, case: Case) -> list[Step]:
+        return [Step("bridge", building.wrapped_native, self.key)]
 
 
 class AdapterOnly(Origin):
@@ -214,7 +213,7 @@ class AdapterOnly(Origin):
         source = "".join(Path(file).read_text(encoding="utf-8") for file in sorted(files))
         read = set(re.findall(r'cfg(?:\.|,\s*")(\w+)', source))
         multipliers = sorted(name for name in read if re.fullmatch(rf"{fields.MULTIPLIER}|dim_model_base", name))
-        rules = {name: draw(1.0, 2.5, 0.25) for name in multipliers} | _TL_SIZES
+        rules = {name: fields.multiplier() for name in multipliers} | _TL_SIZES
         space = Space(self.key, Schema("", rules, {}, {}, []), seed=seed, base={"loader": "adapter"})
         return space.without_settings()
 

@@ -10,6 +10,7 @@ from harness.core.errors import UsageError, one_line
 from harness.core.files import read_data
 from harness.models import catalog
 from harness.space.knobs import Space
+from harness.space.rows import Choice
 from harness.space.rules import Draw, hold
 from harness.space.scope import Schema
 
@@ -59,8 +60,8 @@ def _pin(space: Space, schema: Schema, parsed: Any) -> None:
             schema.rules |= {"head_dim": hold("fits the rotary fraction", 40)} if "head_dim" in schema.rules else {}
     for name, rule in schema.rules.items():
         if isinstance(rule, Draw) and not rule.is_size and name in released:
-            schema.rules[name] = replace(rule, values=(rule.values[0], released[name]), common=2)
-            space.pinned[schema.prefix + name] = 1
+            schema.rules[name] = replace(rule, values=(rule.values[0], released[name]), common=2, themes=())
+            space.pinned[schema.prefix + name] = Choice(1)
     for name, child in schema.children.items():
         if (sub_config := getattr(parsed, name, None)) is not None:
             _pin(space, child, sub_config)

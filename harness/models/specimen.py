@@ -19,6 +19,7 @@ from harness.core.errors import RejectedError
 from harness.core.outcomes import Mode
 from harness.models import building, standalone
 from harness.models.inputs import inputs_for
+from harness.models.listening import listening
 from harness.models.origins import AdapterOnly, ModelOrigin, Origin
 from harness.models.pristine import PATCHED_EARLIER, Patches
 from harness.models.steps import Step, perform
@@ -37,6 +38,7 @@ class Specimen:
         self.final_norm: str | None = None
         self.raw_logits: Tensor | None = None  # The raw bridge's output, once it has been asked for.
         self.was_patched = False  # Whether TL changed HF's classes in the course of this case.
+        self.notices: list[str] = []  # What TL said while it entered compatibility mode.
         self._memo: dict[Any, Any] = {}
         self._bridge: Any = None
         self._processed = False
@@ -50,7 +52,7 @@ class Specimen:
         """Wrapping changes the model in place, so everything HF has to say is recorded first."""
         model = self._first_model()
         self.has_decoder = bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else model.head
+        head = self._models.head_of(model)
         self.head: str | None = next((path for path, module in model.named_modules() if module is head), None)
         vocab = head.weight.shape[0] if self.head else 16
         inputs = inputs_for(self.case, self._models.main_input, vocab, self.has_decoder)
@@ -62,6 +64,8 @@ class Specimen:
         if not self.hf_logits.isfinite().all():
             raise RejectedError("HF's own output is not finite")
         self.hf_precap = self.hf_logits
+        if not hasattr(self, "hf_head_output"):  # Older code may use the head's weight without calling the module.
+            self.head = None
         if self.head:
             self.hf_head_weight: Tensor = head.weight.clone()
             if constant_ratio(self.hf_logits, self.hf_head_output) is None and not self.has_decoder:
@@ -120,7 +124,7 @@ class Specimen:
     def bridge_steps(self) -> list[Step]:
         """From HF's model to the bridge in the present mode."""
         processing = Step("bridge", building.in_compatibility_mode, **self.case.processing)
-        return [self._models.wrap_step(self.case), *[processing] * (self.mode == "compat")]
+        return [*self._models.wrap_steps(self.case), *[processing] * (self.mode == "compat")]
 
     def new_hf(self, case: Case | None = None) -> Any:
         """A fresh HF model that runs none of the adapter's patches."""
@@ -140,6 +144,9 @@ class Specimen:
         self._patches.shield(model)
         return model
 
+    def is_oracle(self, model: object) -> bool:
+        return any(model is oracle for oracle in self._oracles)
+
     def notice_patches(self) -> None:
         """Keep from the oracles whatever TL has done to HF's classes since the last look."""
         if self.origin.has_model and len(patches := Patches(self._models.modules)) != len(self._patches):
@@ -154,7 +161,7 @@ class Specimen:
 
     def random(self, label: str) -> random.Random:
         """For drawing a call's options. The same case always draws the same ones."""
-        return random.Random(f"{self.case.weight_seed} {label}")
+        return random.Random(f"{self.case.architecture} {self.case.weight_seed} {label}")
 
     @cached_property
     def hf(self) -> Any:
@@ -188,10 +195,11 @@ class Specimen:
     def bridge(self) -> Any:
         if self._bridge is None:
             model = perform(self.model_steps()) if self._unwrapped is None else self._unwrapped
-            self._bridge = perform(self.bridge_steps()[:1], model)
+            self._bridge = self._models.wrap(model, self.case)
         if self.mode == "compat" and not self._processed:
             self._processed = True
-            perform(self.bridge_steps()[1:], self._bridge)
+            with listening() as self.notices:
+                perform(self.bridge_steps()[-1:], self._bridge)
         return self._bridge
 
     @property

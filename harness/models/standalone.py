@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 
 
+def logits_in(result: Any) -> Tensor:
+    """A model without a head has its last stream first. One with a head may put a loss before the logits."""
+    logits = result if torch.is_tensor(result) else getattr(result, "logits", None)
+    return result[0] if logits is None else logits
+
+
 def output(hf: Any, x: Tensor, kw: dict[str, Any]) -> Tensor:
-    return result if torch.is_tensor(result := hf(x, **kw)) else result[0]
+    return logits_in(hf(x, **kw))
 
 
 def input_of(hf: Any, path: str, x: Tensor, kw: dict[str, Any]) -> Tensor:

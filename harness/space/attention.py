@@ -7,7 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from harness.space.fields import ROPE_BASES, WIDE_WINDOW
 from harness.space.rules import Rule, choice, follow, hybrid, layers, size
+from harness.space.spans import between
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -23,7 +25,11 @@ def attention_rules(config_class: type, names: set[str], default: Any) -> dict[s
     rules: dict[str, Rule] = {}
     if "sliding_window" in names:
         needed = "layer_types" in names or "use_sliding_window" in names
-        rules["sliding_window"] = size(3, rare=[64]) if needed else size(64, 3, rare=[None])
+        rules["sliding_window"] = (
+            size(3, rare=[64], extreme=WIDE_WINDOW)
+            if needed
+            else size(128, between(2, 4, usual=3), rare=[None], extreme=WIDE_WINDOW)
+        )
     if "layer_types" in names:
         others = sorted(set(getattr(default, "layer_types", None) or ()) - {FULL, SLIDING})
         if others:
@@ -36,7 +42,8 @@ def attention_rules(config_class: type, names: set[str], default: Any) -> dict[s
         template = getattr(default, "rope_parameters", None) or {}
         rules["rope_type"] = choice("default", "linear", "yarn", rare=["llama3", "dynamic", "longrope"])
         if "rope_theta" not in names:
-            rules["rope_theta"] = choice(10000.0, 50.0)
+            rules["rope_theta"] = choice(*ROPE_BASES, rare=[between(1e5, 1e7, usual=1e6)])
+        rules["rope_length"] = choice(4, extreme={"long": between(5, 32, unit="tokens before RoPE rescales")})
         if "partial_rotary_factor" not in names and "partial_rotary_factor" in _modeling_source(config_class):
             rules["partial_rotary_factor"] = choice(1.0, 0.5)
         rules["rope_parameters"] = follow(lambda c: _rope_by_layer_type(c, template))
@@ -53,22 +60,30 @@ def rotary_pairs(c: Any) -> int:
     return int(width * (c.get("partial_rotary_factor") or 1.0)) // 2
 
 
-def rope(c: Any) -> dict[str, Any]:
-    """The drawn RoPE variant. The original context is so short that every variant bends a tiny input."""
-    pairs = rotary_pairs(c)
-    factors = {
+def _factors(pairs: int) -> dict[str, list[float]]:
+    return {
         "short_factor": [1.0 + index / 4 for index in range(pairs)],
         "long_factor": [2.0 + index for index in range(pairs)],
     }
-    if isinstance(c.rope_type, dict):  # A released config's own parameters; only its lists need resizing.
-        return c.rope_type | (factors if "long_factor" in c.rope_type else {}) | c.get("rope_extra", {})
-    scaled = {"factor": 16.0, "original_max_position_embeddings": 4}
+
+
+def resized_factors(c: Any, released: dict[str, Any]) -> dict[str, Any]:
+    """A released config's own RoPE parameters. Only its lists depend on the size of a head."""
+    return released | (_factors(rotary_pairs(c)) if "long_factor" in released else {})
+
+
+def rope(c: Any) -> dict[str, Any]:
+    """The drawn RoPE variant. The original context is so short that every variant bends a tiny input."""
+    pairs = rotary_pairs(c)
+    if isinstance(c.rope_type, dict):
+        return resized_factors(c, c.rope_type) | c.get("rope_extra", {})
+    scaled = {"factor": 16.0, "original_max_position_embeddings": c.rope_length}
     variants: dict[str, dict[str, Any]] = {
         "linear": {"factor": 4.0},
         "dynamic": {"factor": 4.0},
         "yarn": scaled | ({"mscale": 1.0, "mscale_all_dim": 0.7} if c.get("kv_lora_rank") else {}),
         "llama3": scaled | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
-        "longrope": scaled | factors,
+        "longrope": scaled | _factors(pairs),
     }
     variant = "linear" if c.rope_type == "dynamic" and pairs < 2 else c.rope_type  # HF divides by pairs - 1.
     parameters = {"rope_type": variant, "rope_theta": c.rope_theta} | variants.get(variant, {})

@@ -7,11 +7,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from harness.space.rules import Rule, choice, draw, follow, hold, layers, size
+from harness.space.rules import MANY_LAYERS, Draw, Extremes, Rule, choice, draw, follow, hold, layers, size
+from harness.space.spans import between
 
-HIDDEN = "hidden_size|d_model|n_embd|model_dim"
+HIDDEN = "hidden_size|d_model|n_embe?d|model_dim|hidden_dim|dim"
+KV_HEADS = "num_key_value_heads|num_kv_heads|n_kv_heads|num_query_groups|multi_query_group_num"
 HEADS = "num_attention_heads|n_heads?|num_heads|((en|de)coder_)?attention_heads"
-DEPTH = "num_hidden_layers|n_layers?|num_layers|depth|(en|de)coder_layers"
+DEPTH = "num_hidden_layers|n_layers?|num_layers|n(um)?_blocks|num_transformer_layers|depth|(en|de)coder_layers"
 EXPERTS = "num_experts|num_local_experts|n_routed_experts|moe_num_experts"
 MULTIPLIER = r"\w*(multiplier|_scale|_scaling|scal(e|ing)_factor)|scale_(emb|depth)"
 SOFT_CAP = r"\w*(softcapping|soft_?cap|logit_cap)"
@@ -19,6 +21,11 @@ SOFT_CAP = r"\w*(softcapping|soft_?cap|logit_cap)"
 PAD, BOS, EOS, IMAGE, VIDEO, AUDIO, MEDIA_START, MEDIA_END = range(8)
 FIRST_TEXT_TOKEN = 8
 HIDDEN_SIZE = 48
+
+WIDE_WINDOW: Extremes = {"long": between(4, 32, unit="tokens in a window")}
+ROPE_BASES = (10000.0, between(20.0, 500.0, usual=50.0))
+_SOFT_CAPS = between(0.5, 1.5, usual=0.7)
+_GROUP = "query heads for each KV head"
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,24 @@ def fields_of(config_class: type) -> list[Field]:
 def _small_hidden(c: Any) -> int:
     """Four dimensions a head, so that head count and head width can coincide."""
     return max(16, 4 * math.lcm(*c.matching(HEADS)))
+
+
+def _usual_hidden(c: Any) -> int:
+    return _small_hidden(c) if c.get("group_size") else HIDDEN_SIZE
+
+
+def _heads(count: int) -> Any:
+    """Large groups come with two KV heads, so that a head in the wrong group shows."""
+    return lambda c: 2 * c.get("group_size", 0) or count
+
+
+def _kv_heads(count: Any) -> Any:
+    return lambda c: 2 if c.get("group_size") else count(c.heads)
+
+
+def multiplier(neutral: float = 1.0) -> Draw:
+    extreme: Extremes = {"large": between(4.0, 64.0), "small": between(0.25, 1 / 64)}
+    return draw(neutral, between(1.3, 4.0, usual=2.5), between(0.25, 0.8), extreme=extreme)
 
 
 def _head_width(c: Any) -> int:
@@ -90,28 +115,28 @@ _BY_NAME: dict[str, Rule] = {
     "decoder_layers": size(lambda c: c.get("encoder_layers", 2), rare=[3]),
     "decoder_attention_heads": size(lambda c: c.get("encoder_attention_heads", 4), rare=[2]),
     "decoder_ffn_dim": size(lambda c: c.get("encoder_ffn_dim", 56), rare=[20]),
-    HIDDEN: size(HIDDEN_SIZE, _small_hidden),
-    HEADS: size(4, 6, rare=[1, 2]),
-    "num_key_value_heads|num_kv_heads|n_kv_heads": size(lambda c: c.heads, lambda c: -(-c.heads // 2), 1),
+    HIDDEN: size(_usual_hidden, _small_hidden),
+    HEADS: size(_heads(4), _heads(6), rare=[_heads(1), _heads(2)], extreme={"small": _heads(3)}),
+    KV_HEADS: size(_kv_heads(lambda n: n), _kv_heads(lambda n: n // 2 if n % 2 == 0 else 1), _kv_heads(lambda n: 1)),
     "head_dim|d_kv|kv_channels": size(_head_width, lambda c: _head_width(c) + 4, rare=[4]),
-    DEPTH: size(2, rare=[3, 1, 4]),
+    DEPTH: size(2, rare=[between(3, 4), 1], extreme=MANY_LAYERS),
     "num_decoder_layers": size(lambda c: c.depth, rare=[3, 1]),
     "intermediate_size(_mlp)?|n_inner|d_ff|((en|de)coder_)?ffn_dim|ffn_hidden_size": size(
-        56, lambda c: c.hidden, rare=[lambda c: c.hidden // 2]
+        56, lambda c: c.hidden, rare=[lambda c: c.hidden // 2, between(2, 24, make=lambda n: 4 * n)]
     ),
     r"\w+_intermediate_size|(expert_)?ffn_hidden_size": size(28, lambda c: c.hidden, lambda c: c.hidden // 2),
-    "vocab_size": size(59, lambda c: c.hidden),
+    "vocab_size": size(59, lambda c: c.hidden, rare=[between(60, 99)]),
     r"max_(\w+_)?position_embeddings|n_positions|n_ctx|max_seq_len|context_length|max_target_positions": size(
-        64, rare=[lambda c: max(c.hidden, 40)]
+        128, rare=[lambda c: max(c.hidden, 40, c.prompt_length + 28)]
     ),
     # Attention layout.
     "max_window_layers": size(0, rare=[1]),
-    "attention_chunk_size|attention_window_size|window_size": size(3, rare=[64]),
+    "attention_chunk_size|attention_window_size|window_size": size(3, rare=[64], extreme=WIDE_WINDOW),
     "sliding_window_pattern|global_attn_every_n_layers|no_rope_layer_interval": size(2, rare=[1, 4]),
     "no_rope_layers": size(layers(1), layers(1, 0), layers(0, 1)),
     "query_pre_attn_scalar": draw(lambda c: c.head_dim, 3, 64),
     "rotary_dim": size(lambda c: _head_width(c), lambda c: _head_width(c) // 2),
-    "clip_qkv": draw(None, 0.5),
+    "clip_qkv": draw(None, between(0.3, 1.0, usual=0.5)),
     "relative_attention_num_buckets": size(8, rare=[4, 32]),
     "relative_attention_max_distance": size(20, rare=[128]),
     "q_lora_rank": size(20, lambda c: c.hidden),
@@ -119,14 +144,15 @@ _BY_NAME: dict[str, Rule] = {
     "qk_rope_head_dim": size(4, 8),
     "qk_nope_head_dim": size(8, 6, rare=[5]),
     "v_head_dim": size(lambda c: c.qk_nope_head_dim + c.qk_rope_head_dim, 10, 20),
-    "rope_theta": draw(10000.0, 50.0),
+    "rope_theta": draw(*ROPE_BASES),
     "partial_rotary_factor": draw(1.0, 0.5),
+    "dim_model_base": draw(lambda c: c.hidden, between(12, 36), between(120, 60)),
     "pretraining_tp": draw(1, rare=[2]),
     # Mixture of experts.
-    EXPERTS: size(4, 6),
+    EXPERTS: size(4, 6, extreme={"large": between(5, 12, unit="experts"), "small": 7}),
     "num_experts_per_tok|moe_k|top_k_experts|moe_topk": size(2, 1, rare=[3]),
     "(n|num|moe_num)_shared_experts": size(1, 2),
-    "n_group": size(1, 2),
+    "n_group": size(1, lambda c: 2 - (c.get("experts") or 0) % 2),
     "topk_group": size(1, lambda c: c.n_group),
     "first_k_dense_replace|num_dense_layers|moe_layer_start_index": size(0, 1),
     "decoder_sparse_step|moe_layer_interval|interleave_moe_layer_step": size(1, 2),
@@ -137,7 +163,7 @@ _BY_NAME: dict[str, Rule] = {
     "(ssm_)?state_size|mamba_d_state": size(8, 5),
     r"conv_kernel|mamba_d_conv|linear_conv_kernel_dim|conv_L_cache|conv1d_width": size(4, 2),
     "(mamba_)?expand": size(2, 1),
-    "(mamba_)?chunk_size": size(4, 16),
+    "(mamba_)?chunk_size": size(4, 16, extreme={"long": 32}),
     "time_step_rank|mamba_dt_rank": size(3, 8),
     "time_step_limit": draw([0.0, 1000.0], [0.5, 0.8]),
     "mamba_n_heads|n_mamba_heads|mamba_num_heads": size(4, 2),
@@ -157,12 +183,20 @@ DROPOUT_LEVEL = choice(0.0, 0.3)
 _ACTIVATIONS = ("gelu", "relu", "silu", "gelu_new", "gelu_pytorch_tanh", "relu2", "quick_gelu")
 
 
+def group_rule(rules: dict[str, Rule]) -> dict[str, Rule]:
+    """The knob for large groups of query heads, unless a recipe has its own rule for a size that follows from it."""
+    if not all(any(rule is _BY_NAME[role] for rule in rules.values()) for role in (HIDDEN, HEADS, KV_HEADS)):
+        return {}
+    return {"group_size": choice(0, extreme={"small": between(2, 7, unit=_GROUP), "large": between(2, 16, unit=_GROUP)})}
+
+
 def rule_for(field: Field) -> Rule | None:
     """None when nothing says what values the field may take."""
-    for pattern, rule in _BY_NAME.items():
-        if re.fullmatch(pattern, field.name):
-            return rule
-    return _by_type(field)
+    return rule_by_name(field.name) or _by_type(field)
+
+
+def rule_by_name(name: str) -> Rule | None:
+    return next((rule for pattern, rule in _BY_NAME.items() if re.fullmatch(pattern, name)), None)
 
 
 def _by_type(field: Field) -> Rule | None:
@@ -184,13 +218,16 @@ def _by_type(field: Field) -> Rule | None:
     if re.search("dropout|pdrop|drop_path|jitter", name):
         return follow(lambda c: c.root.dropout_level)
     if re.fullmatch(SOFT_CAP, name):
-        return draw(None if field.optional else default, 0.7, rare=[3.0])
+        return draw(None if field.optional else default, _SOFT_CAPS, rare=[between(3.0, 50.0)])
     if re.fullmatch(MULTIPLIER, name) and "float" in field.annotation + type(default).__name__:
-        return draw(1.0, 2.5, 0.25)
+        return multiplier()
     if re.search(r"eps(ilon)?$", name):
-        return draw(default or 1e-6, 0.05)
+        return draw(default or 1e-6, between(0.02, 0.1, usual=0.05))
     if "float" in field.annotation or isinstance(default, float):
-        return draw(default, default / 2, rare=[default * 2]) if default else draw(default, 0.5)
+        if not default:
+            return draw(default, between(0.3, 0.8, usual=0.5))
+        smaller = between(0.3, 0.8, usual=0.5, make=lambda share: float(f"{share * default:.6g}"))
+        return draw(default, smaller, rare=[default * 2])
     if re.search(r"(size|dims?|rank|width|channels)$", name) and (default is None or default >= 8):
         return size(None, 8) if default is None else size(8, rare=[16])
     return None if default is None else size(min(default, 4), rare=[1 if default == 2 else 2])

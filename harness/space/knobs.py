@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import copy
+import functools
+import json
 import zlib
-from dataclasses import replace
 from typing import Any
 
 from harness.core.case import ATTENTION, Case, differences, flatten
+from harness.space.rows import SIMPLEST, Choice, Row, chosen
 from harness.space.rules import Draw, Hold, choice, draw
-from harness.space.scope import Row, Schema, Scope
+from harness.space.scope import Schema, Scope
+from harness.space.spans import Span, between
 
 # Each value is a set of changes to the simplest case.
 _SETTINGS: dict[str, Draw] = {
     "loader": draw({}, {"loader": "boot"}, {ATTENTION: "sdpa"}),
-    "input_shape": draw({}, {"batch": 4, "length": 4}, {"batch": 1, "length": 8}, rare=[{"batch": 3, "length": 1}]),
+    "input_shape": draw(
+        {},
+        {"batch": 4, "length": 4},
+        between(6, 12, usual=8, make=lambda length: {"batch": 1, "length": length}),
+        rare=[{"batch": 3, "length": 1}],
+        extreme={"long": between(6, 100, unit="tokens", make=lambda length: {"length": length})},
+    ),
     "position": draw({}, rare=[{"position": 0}, {"position": -2}]),
     "padding": draw({}, {"padding": "left"}),
     "final_norm": draw({}, {"final_norm": "identity"}),
@@ -37,6 +46,8 @@ _SETTINGS: dict[str, Draw] = {
 }
 
 HOOK_KNOBS = {"edit", "hook_flags"}
+WEIGHTS = "weights"
+_WEIGHT_SEEDS = 8
 
 
 class Space:
@@ -49,12 +60,16 @@ class Space:
         base: dict[str, Any] | None = None,
         impossible: frozenset[Any] = frozenset(),
         needs_media: bool = False,
+        inputs: dict[str, Draw] | None = None,
     ) -> None:
-        """`base` overrides the simplest case; `impossible` holds setting names and values to leave out."""
+        """`base` overrides the simplest case; `impossible` holds setting names and values to leave out.
+        `inputs` replaces the rules for some settings."""
         self.key, self.schema, self._base, self._needs_media = key, schema, base or {}, needs_media
         self.pinned: Row = {}  # Choices that every planned row makes.
-        first_seed = zlib.crc32(f"{seed} {key}".encode()) % 10_000
-        settings = _SETTINGS | {"weights": draw(*({"weight_seed": first_seed + n} for n in range(2)))}
+        # The simplest case has the same weights on every seed, so the ledger can know its wrong answers.
+        first_seed = 1 + 2 * (zlib.crc32(f"{seed} {key}".encode()) % 10_000)
+        settings = _SETTINGS | {WEIGHTS: draw({}, rare=[{"weight_seed": first_seed + n} for n in range(_WEIGHT_SEEDS)])}
+        settings |= inputs or {}
         if "media" in schema.rules and not needs_media:
             settings["with_media"] = choice({}, {"media": True})
         self._settings = {name: _without(rule, impossible) for name, rule in settings.items() if name not in impossible}
@@ -89,10 +104,10 @@ class Space:
         return [name for part in self.schema.walk() for name in part.undrawn]
 
     def case(self, row: Row) -> Case:
-        scope = Scope(self.schema, row)
         settings = dict(self._base)
         for name, rule in self._settings.items():
-            settings |= rule.values[row.get(name, 0)]
+            settings |= chosen(rule, row.get(name, SIMPLEST))
+        scope = Scope(self.schema, row, settings.get("length", 0))
         config = copy.deepcopy(scope.config()) | {ATTENTION: settings.pop(ATTENTION, "eager")}
         wants_media = settings.pop("media", self._needs_media) and "media" in self.schema.rules
         case = Case(architecture=self.key, config=config, **settings)
@@ -106,19 +121,26 @@ class Space:
             differences(case.settings(), simplest.settings()),
         )
 
-    def values(self, name: str) -> list[Any]:
-        """A knob's values, with every other knob at its simplest."""
+    def value(self, name: str, choice: Choice) -> Any:
+        """With every other knob at its simplest."""
         if name in self._settings:
-            return [value or "default" for value in self._settings[name].values]
-        shown = []
-        for index in range(len(self.knobs[name].values)):
-            target: Any = Scope(self.schema, {name: index})
-            for part in name.split("."):
-                target = getattr(target, part)
-            shown.append(target)
-        return shown
+            return chosen(self._settings[name], choice) or "default"
+        return functools.reduce(getattr, name.split("."), Scope(self.schema, {name: choice}))
+
+    def class_in_words(self, name: str, kind: int) -> str:
+        span = self.knobs[name].values[kind]
+        numbers = span.numbers if isinstance(span, Span) else (0,)
+        ends = dict.fromkeys(numbers.index(end(numbers)) for end in (min, max))
+        return " to ".join(json.dumps(self.value(name, Choice(kind, step))) for step in ends)
+
+    def boundary(self, name: str, choice: Choice) -> str:
+        """In words, that a range fails from this choice on."""
+        span: Span = self.knobs[name].values[choice.kind]
+        number = span.numbers[choice.step]
+        words = f"{number} {span.unit}" if span.unit else f"{name}={self.value(name, choice)}"
+        return f"from {words}" + " down" * (span.numbers[-1] < span.numbers[1])
 
 
 def _without(rule: Draw, impossible: frozenset[Any]) -> Draw:
-    kept = tuple(value for value in rule.values if not any(str(v) in impossible for v in value.values()))
-    return replace(rule, values=kept, common=min(rule.common, len(kept)))
+    changes = {kind: value for kind, value in enumerate(rule.values) if isinstance(value, dict)}
+    return rule.without([kind for kind, value in changes.items() if impossible & set(map(str, value.values()))])

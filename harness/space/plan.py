@@ -1,108 +1,123 @@
-"""Which rows a profile runs: the simplest, then a design that covers the knobs, then random draws."""
+"""Which rows a profile runs. A design chooses each knob's class, and Hypothesis draws the value in that class."""
 
+import itertools
+import re
 import zlib
-from collections.abc import Iterator
+from typing import get_args
 
 import numpy as np
-from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from harness.core.options import Share
+from harness.space.covering import Classes, covering, rare_values, spread
 from harness.space.fields import HIDDEN_SIZE
-from harness.space.knobs import Space
-from harness.space.rules import Draw
-from harness.space.scope import Row
+from harness.space.knobs import WEIGHTS, Space
+from harness.space.rows import SIMPLEST, Choice, Row, steps_in
+from harness.space.rules import Draw, Theme
+from harness.space.strategies import coin_flips_below, examples, in_class, rows
 
-_RANDOM_ROWS = {"smoke": 0, "ci": 3, "deep": 60}
-SMALLER_PROFILE = {"smoke": "smoke", "ci": "smoke", "deep": "ci"}
-_ROWS_FOR_RARE_VALUES = 18
+REFERENCE_FAMILIES = ("LlamaForCausalLM", "GPT2LMHeadModel")
+"""A property about TL's shared code takes the extreme cases, and a second plain one, of these alone."""
+
+_FEW, _SOME = 3, 10
+_RANDOM_ROWS = 60
+_ROWS_AT_ONCE = 20  # Hypothesis limits the size of one example.
+_EXTREMES_AT_ONCE = 5  # Multipliers multiply.
+_FOR_LONG_PROMPTS = re.compile(r"(.*\.)?(layer_types|attention_types|use_sliding_window|rope_type)")
 
 
-def plan(space: Space, profile: str, run_seed: int) -> list[Row]:
-    knobs = {name: knob for name, knob in space.knobs.items() if name not in space.pinned}
-    own_seed = zlib.crc32(f"{run_seed} {space.key}".encode())
-    generator = np.random.default_rng(own_seed)
+def plan(space: Space, profile: str, run_seed: int) -> dict[Share, list[Row]]:
+    """The rows that a property runs on, by the share of cases that it asks for. Each share holds the smaller ones."""
+    planner = _Planner(space, zlib.crc32(f"{run_seed} {space.key}".encode()))
+    smoke = planner.smoke_classes()
     if profile == "smoke":
-        designed = _spread(knobs, generator)
-    else:
-        designed = [*_unmasked(space, knobs), *covering_rows(knobs, generator, all_values=profile == "deep")]
-    drawn = random_rows(knobs, _RANDOM_ROWS[profile], own_seed)
-    return [{name: index for name, index in row.items() if index} | space.pinned for row in [{}, *designed, *drawn]]
+        first = planner.with_values(smoke)
+        return {"few": first[:_FEW], "some": first, "all": first}
+    designed = planner.pair_classes(smoke)
+    pairs, extremes = planner.with_values(designed), planner.extreme_rows()
+    # Calls that no model can affect are checked on plain cases, with options that the weights' seed draws.
+    plain = [planner.finished({}, number) for number in range(1, 4)]
+    if profile == "ci":
+        is_reference = space.key in REFERENCE_FAMILIES
+        last = plain[:is_reference] + extremes
+        return {"few": pairs[:_FEW] + last * is_reference, "some": pairs[:_SOME] + last, "all": pairs + last}
+    some = pairs + extremes + plain
+    more = planner.with_values(planner.all_pair_classes(designed), len(pairs)) + planner.random_rows()
+    return {"few": pairs[:_SOME] + extremes + plain, "some": some, "all": some + more}
 
 
-def _unmasked(space: Space, knobs: dict[str, Draw]) -> list[Row]:
-    """In a covering row one choice can switch off the part that another breaks. These two move one kind only:
-    every size that can equal the hidden size, and then every flag and multiplier."""
-    fields = {name: knob for name, knob in knobs.items() if not space.is_setting(name)}
-    sizes = {name: space.values(name) for name, knob in fields.items() if knob.is_size}
-    square = {name: values.index(HIDDEN_SIZE) for name, values in sizes.items() if HIDDEN_SIZE in values}
-    return [square, {name: 1 for name in fields if name not in sizes}]
+class _Planner:
+    def __init__(self, space: Space, seed: int) -> None:
+        self._space, self._seed, self._generator = space, seed, np.random.default_rng(seed)
+        self._weights = space.knobs.get(WEIGHTS)
+        self._knobs = {name: knob for name, knob in space.knobs.items() if name not in (*space.pinned, WEIGHTS)}
+
+    def smoke_classes(self) -> list[Classes]:
+        return [{}, *spread(self._knobs, self._generator)]
+
+    def pair_classes(self, smoke: list[Classes]) -> list[Classes]:
+        """Every pair of common classes, and every rare class twice. The first `_SOME` rows hold each class."""
+        square, flags = self._unmasked()
+        early = rare_values(self._knobs, _SOME - len(smoke) - 1, self._generator)
+        late = rare_values(self._knobs, 0, self._generator)
+        widths = {name: knob.common for name, knob in self._knobs.items()}
+        return [*smoke, square, *covering(widths, self._generator, [*smoke, square, flags], early + late), flags]
+
+    def all_pair_classes(self, done: list[Classes]) -> list[Classes]:
+        return list(covering({name: knob.ordinary for name, knob in self._knobs.items()}, self._generator, done))
+
+    def _unmasked(self) -> tuple[Classes, Classes]:
+        """In a covering row one choice can switch off the part that another breaks. These two move one kind only:
+        every size that can equal the hidden size, and then every flag and multiplier."""
+        space = self._space
+        fields = {name: knob for name, knob in self._knobs.items() if not space.is_setting(name)}
+        sizes = {
+            name: [space.value(name, Choice(kind)) for kind in range(knob.ordinary)]
+            for name, knob in fields.items()
+            if knob.is_size
+        }
+        square = {name: values.index(HIDDEN_SIZE) for name, values in sizes.items() if HIDDEN_SIZE in values}
+        return square, {name: 1 for name, knob in fields.items() if name not in sizes and knob.ordinary > 1}
+
+    def with_values(self, designed: list[Classes], first_number: int = 0) -> list[Row]:
+        def values(classes: Classes) -> st.SearchStrategy[Row]:
+            moved = {name: in_class(self._knobs[name], kind, coin_flips_below) for name, kind in classes.items() if kind}
+            return st.tuples(*moved.values()).map(lambda choices: dict(zip(moved, choices, strict=True)))
+
+        drawn: list[Row] = []
+        for start in range(0, len(designed), _ROWS_AT_ONCE):
+            together = st.tuples(*map(values, designed[start : start + _ROWS_AT_ONCE]))
+            drawn += examples(together, 1, self._seed + first_number + start)[0]
+        return [self.finished(row, number) for number, row in enumerate(drawn, first_number)]
+
+    def extreme_rows(self) -> list[Row]:
+        """Each extreme class at its far end. The other knobs stay simple, so that nothing else blocks these rows."""
+        found: list[Row] = []
+        for theme in get_args(Theme):
+            ends = [(name, _far_end(knob, theme)) for name, knob in self._knobs.items() if theme in knob.themes]
+            if theme == "long":
+                found += [self._crossed_by_long_prompts() | dict(ends)] if ends else []
+            else:
+                found += [dict(ends[n : n + _EXTREMES_AT_ONCE]) for n in range(0, len(ends), _EXTREMES_AT_ONCE)]
+        return [self.finished(row, number) for number, row in enumerate(found, 1)]
+
+    def _crossed_by_long_prompts(self) -> Row:
+        return {
+            name: Choice(int(self._generator.integers(1, knob.ordinary)))
+            for name, knob in self._knobs.items()
+            if _FOR_LONG_PROMPTS.fullmatch(name) and knob.ordinary > 1
+        }
+
+    def random_rows(self) -> list[Row]:
+        drawn = examples(rows(self._knobs, coin_flips_below), _RANDOM_ROWS, self._seed)
+        return list(itertools.starmap(self.finished, zip(drawn, itertools.count(1))))
+
+    def finished(self, row: Row, number: int) -> Row:
+        """Every row but the first gets weights that depend on the run's seed."""
+        weights = {WEIGHTS: Choice(1 + (number - 1) % (self._weights.ordinary - 1))} if number and self._weights else {}
+        return {name: choice for name, choice in row.items() if choice != SIMPLEST} | weights | self._space.pinned
 
 
-def _spread(knobs: dict[str, Draw], generator: np.random.Generator) -> list[Row]:
-    """Three rows. Each knob leaves its simplest value in two of them, or in one if the others are rare."""
-    rows: list[Row] = [{}, {}, {}]
-    for name, knob in knobs.items():
-        first, second, _ = generator.permutation(3)
-        rows[first][name] = 1 if knob.common > 1 else int(generator.integers(1, len(knob.values)))
-        rows[second][name] = knob.common - 1
-    return rows
-
-
-def covering_rows(knobs: dict[str, Draw], generator: np.random.Generator, all_values: bool) -> Iterator[Row]:
-    """A greedy covering array: every pair of common values, and every rare value twice."""
-    names = list(knobs)
-    widths = [len(knob.values) if all_values else knob.common for knob in knobs.values()]
-    starts = np.cumsum([0, *widths])
-    owner = np.repeat(np.arange(len(names)), widths)
-    has_choice = np.repeat(widths, widths) > 1
-    missing = (owner[:, None] != owner[None, :]) & (has_choice[:, None] | has_choice[None, :])
-    schedule: list[Row] = [{} for _ in range(0 if all_values else _ROWS_FOR_RARE_VALUES)]
-    for name, width in zip(names, widths, strict=True):
-        rare = list(range(width, len(knobs[name].values))) * 2
-        schedule += [{} for _ in range(len(rare) - len(schedule))]
-        for slot, value in zip(generator.permutation(len(schedule)), rare, strict=False):
-            schedule[slot][name] = value
-    while schedule or missing.any():
-        row = schedule.pop() if schedule else {}
-        # Share of each value in the row: 1 once chosen, spread evenly while its knob is still open.
-        share = np.where([names[knob] in row for knob in owner], 0.0, 1.0 / np.repeat(widths, widths))
-        for knob in generator.permutation(len(names)):
-            if names[knob] not in row:
-                span = slice(starts[knob], starts[knob + 1])
-                gain = missing[span] @ share + generator.random(widths[knob]) * 1e-3
-                row[names[knob]] = int(gain.argmax())
-                share[span] = np.arange(widths[knob]) == row[names[knob]]
-        missing[np.ix_(share == 1, share == 1)] = False
-        yield row
-
-
-@st.composite
-def rows(draw: st.DrawFn, knobs: dict[str, Draw]) -> Row:
-    """Built from booleans alone: Hypothesis mixes constants from loaded modules into integer draws."""
-    row = {}
-    for name, knob in knobs.items():
-        weighted = [*range(knob.common)] * max(2, len(knob.values) - knob.common) + [*range(len(knob.values))]
-        bits = sum(draw(st.booleans()) << place for place in range(len(weighted).bit_length() + 1))
-        row[name] = weighted[bits % len(weighted)]
-    return row
-
-
-def random_rows(knobs: dict[str, Draw], count: int, own_seed: int) -> list[Row]:
-    drawn: list[Row] = []
-    if count:
-
-        @seed(own_seed)
-        @settings(
-            max_examples=count + 1,
-            phases=[Phase.generate],
-            database=None,
-            deadline=None,
-            derandomize=False,
-            suppress_health_check=list(HealthCheck),
-        )
-        @given(rows(knobs))
-        def collect(row: Row) -> None:
-            drawn.append(row)
-
-        collect()
-    return drawn[1:]  # Hypothesis always starts with the simplest row.
+def _far_end(knob: Draw, theme: Theme) -> Choice:
+    kind = knob.ordinary + knob.themes.index(theme)
+    return Choice(kind, steps_in(knob, kind) - 1)

@@ -11,10 +11,8 @@ from typing import Any
 from harness.space import fields
 from harness.space.attention import attention_rules
 from harness.space.recipes import recipe_for
+from harness.space.rows import SIMPLEST, Row, chosen
 from harness.space.rules import HF_DEFAULT, Hold, Rule, hold
-
-Row = dict[str, int]
-"""Knob name -> index of its value. A knob that is left out has its simplest value."""
 
 
 @dataclass
@@ -26,10 +24,17 @@ class Schema:
     undrawn: list[str]
 
     @classmethod
-    def of(cls, config_class: Any, default: Any = None, prefix: str = "", inherited: Any = None) -> Schema:
-        """`inherited` holds what the parent's recipe says about this sub-config."""
+    def of(
+        cls,
+        config_class: Any,
+        default: Any = None,
+        prefix: str = "",
+        inherited: Any = None,
+        declared: list[fields.Field] | None = None,
+    ) -> Schema:
+        """`inherited` holds what the parent's recipe says about this sub-config. `declared` replaces its fields."""
         default = _default_instance(config_class) if default is None else default
-        declared = fields.fields_of(config_class)
+        declared = declared or fields.fields_of(config_class)
         recipe = recipe_for(config_class) | (inherited or {})
         rules = attention_rules(config_class, {field.name for field in declared}, default)
         if not prefix:
@@ -50,6 +55,7 @@ class Schema:
                     undrawn.append(prefix + field.name)
                 else:
                     rules[field.name] = rule
+        rules |= fields.group_rule(rules)
         return cls(prefix, rules, {field.name: field.default for field in declared}, children, undrawn)
 
     def walk(self) -> Iterator[Schema]:
@@ -72,17 +78,17 @@ class Schema:
 def _default_instance(config_class: Any) -> Any:
     try:
         return config_class()
-    except (TypeError, ValueError):  # Some configs have required fields.
+    except (TypeError, ValueError, KeyError, AttributeError, AssertionError):  # Some configs have required fields.
         return None
 
 
 class Scope:
     """The `c` that rules see: `c.some_field`, and the roles `c.hidden`, `c.heads`, `c.depth`, `c.experts`."""
 
-    def __init__(self, schema: Schema, row: Row, parent: Scope | None = None) -> None:
-        self._schema, self._row, self.parent = schema, row, parent
+    def __init__(self, schema: Schema, row: Row, prompt_length: int = 0, parent: Scope | None = None) -> None:
+        self._schema, self._row, self.prompt_length, self.parent = schema, row, prompt_length, parent
         self.root: Scope = parent.root if parent else self
-        self._values: dict[str, Any] = {name: Scope(sub, row, self) for name, sub in schema.children.items()}
+        self._values: dict[str, Any] = {name: Scope(sub, row, prompt_length, self) for name, sub in schema.children.items()}
 
     @property
     def text(self) -> Any:
@@ -112,8 +118,8 @@ class Scope:
             rule = self._schema.rules.get(name)
             if rule is None:
                 return HF_DEFAULT
-            index = self._row.get(self._schema.prefix + name, 0)
-            value = rule.value if isinstance(rule, Hold) else rule.values[index]
+            choice = self._row.get(self._schema.prefix + name, SIMPLEST)
+            value = rule.value if isinstance(rule, Hold) else chosen(rule, choice)
             self._values[name] = value(self) if callable(value) else value
         return self._values[name]
 

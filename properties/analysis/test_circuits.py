@@ -5,6 +5,7 @@ from harness.checking.analyses import weight_circuits as circuits
 from harness.checking.analyses.weight_circuits import Layer, Layers
 from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.heads import heads_in_pattern
 from harness.models.anatomy import blocks, components
 from harness.models.specimen import Specimen
 
@@ -26,10 +27,9 @@ def describe(specimen: Specimen, block: str) -> Layer:
         names["gate"] = f"{block}.mlp.gate"
     normed, read = cached.get(f"{block}.ln2.hook_out"), cached.get(f"{block}.mlp.in.hook_in")
     feeds_mlp = normed is not None and read is not None and normed.flatten().equal(read.flatten())
-    pattern = cached.get(f"{attn}.hook_pattern")
     return {
         "paths": {part: module_for(specimen, name) for part, name in names.items()},
-        "heads": specimen.bridge.cfg.n_heads if pattern is None or pattern.ndim != 4 else pattern.shape[1],
+        "heads": heads_in_pattern(cached, attn) or specimen.bridge.cfg.n_heads,
         "norm": module_for(specimen, f"{block}.ln2") if feeds_mlp else None,
     }
 

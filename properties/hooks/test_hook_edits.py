@@ -18,7 +18,7 @@ from harness.models.inputs import InputKind
 from harness.models.specimen import Specimen
 
 
-@claim()
+@claim(cases="some")
 def test_hook_edits(specimen: Specimen, check: Check) -> None:
     """An edit at a hook, returned or in place, has the effect of the same edit to that tensor in HF.
     It keeps its autograd graph, and a backward hook sees HF's gradient."""
@@ -46,6 +46,8 @@ def _targets(specimen: Specimen, check: Check) -> list[Target]:
             check.account_for(name, "it fires several times, with different shapes")
         elif is_shut(specimen, name):
             check.account_for(name, "its gate was shut")
+        elif specimen.mode == "compat" and target.place.role == "attention pattern" and value.shape[-1] == 1:
+            check.account_for(name, "with one key no edit keeps a row's sum, on which folded value biases rely")
         elif name.endswith("hook_expert_indices"):
             check.account_for(name, "TL looks the weights up again after this edit, which no edit in HF does")
         else:

@@ -99,7 +99,7 @@ def _role(specimen: Specimen, name: str) -> Hint | None:
     return next((Hint(f"The edit should act on HF's {role}.", role) for role in roles), None)
 
 
-@claim()
+@claim(cases="some")
 def test_hook_liveness(specimen: Specimen, check: Check) -> None:
     """An edit at a hook that TL offers, returned or made in place, reaches the output or TL warns,
     unless HF itself ignores that value."""

@@ -31,7 +31,7 @@ def _holds(check: Check, probe: Any, hooks: list[str]) -> bool:
     return check.holds(probe, hooks=hooks)
 
 
-@claim()
+@claim(cases="some")
 def test_hook_neutrality(specimen: Specimen, check: Check) -> None:
     """Caching, switching on gated hooks, and do-nothing forward or backward hooks change nothing."""
     check.require_cache()

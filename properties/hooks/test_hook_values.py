@@ -31,7 +31,7 @@ def attentions_are_hfs(bridge: Any, eager_hf: Any, x: Tensor, kw: dict[str, Any]
     return torch.cat([pattern.flatten() for pattern in ours]), torch.cat([pattern.flatten() for pattern in theirs])
 
 
-@claim()
+@claim(cases="some")
 def test_hook_values(specimen: Specimen, check: Check) -> None:
     """Each hook and alias holds the tensor of HF's that its name promises, in the documented shape."""
     if specimen.mode == "compat" and specimen.case.processing.get("refactor_factored_attn_matrices"):

@@ -12,7 +12,7 @@ from harness.checking.excuses import Excuse, hf_alone
 from harness.checking.masks import SHORTEST, hf_arguments, real_tokens
 from harness.checking.reproducer import Probe
 from harness.models.specimen import Specimen
-from harness.models.standalone import input_of, output
+from harness.models.standalone import input_of, logits_in, output
 from harness.models.tolerance import agree_easily
 
 _MASKS = ("none", "left", "right", "gap")
@@ -227,7 +227,7 @@ def _check_text(specimen: Specimen, check: Check) -> None:
     @functools.cache
     def reads_embeddings() -> bool:
         hf, text = specimen.hf, specimen.text
-        return agree_easily(hf(inputs_embeds=hf.get_input_embeddings()(text))[0], output(hf, text, {}))
+        return agree_easily(logits_in(hf(inputs_embeds=hf.get_input_embeddings()(text))), output(hf, text, {}))
 
     def excuse(row: Row) -> Excuse:
         mask = row.get("mask", "none")

@@ -43,7 +43,7 @@ def gradient_is_hfs(
     return ours, embedding_gradient(hf, hf, embeddings, ids, kw)
 
 
-@claim(needs=["padding"])
+@claim(needs=["padding"], cases="some")
 def test_gradients(specimen: Specimen, check: Check) -> None:
     """The gradient of a log-prob loss at the embedding output is finite everywhere
     and equals HF's at unmasked positions."""

@@ -73,7 +73,7 @@ def _check_generation(specimen: Specimen, check: Check) -> None:
         check(padded_generation_is_full_pass, ids=ids, mask=mask, unless=excuse(ids, mask))
 
 
-@claim()
+@claim(cases="some")
 def test_kv_cache(specimen: Specimen, check: Check) -> None:
     """Cached decoding gives the logits of a full forward pass, where the adapter claims supports_kv_cache."""
     adapter, hf, text = specimen.adapter, specimen.hf, specimen.text

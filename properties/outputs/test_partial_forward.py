@@ -10,7 +10,7 @@ from harness.checking.excuses import hf_alone
 from harness.checking.masks import SHORTEST, hf_arguments, mask_argument, real_tokens, sound_masks
 from harness.models.anatomy import components
 from harness.models.specimen import Specimen
-from harness.models.standalone import comparable, output
+from harness.models.standalone import comparable, logits_in, output
 
 _CALLS = ("forward", "run_with_hooks", "run_with_cache")
 
@@ -107,7 +107,7 @@ def missing_layer_is_an_error(bridge: Any, x: Tensor, kw: dict[str, Any], layer:
 def embeddings_give_hfs_output(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor, Tensor]:
     """A float input is HF's inputs_embeds."""
     embeddings = hf.get_input_embeddings()(text)
-    return bridge(embeddings.clone()), hf(inputs_embeds=embeddings)[0]
+    return bridge(embeddings.clone()), logits_in(hf(inputs_embeds=embeddings))
 
 
 def _check_resuming(specimen: Specimen, check: Check, masks: list[str]) -> None:
@@ -139,7 +139,7 @@ def test_partial_forward(specimen: Specimen, check: Check) -> None:
             check(missing_layer_is_an_error, layer=layer)
     if raw and has_text and hasattr(hf, "get_input_embeddings"):
         embed = hf_alone(
-            lambda: hf(inputs_embeds=hf.get_input_embeddings()(specimen.text))[0].isfinite().all(),
+            lambda: logits_in(hf(inputs_embeds=hf.get_input_embeddings()(specimen.text))).isfinite().all(),
             "HF takes no inputs_embeds",
         )
         check(embeddings_give_hfs_output, unless=embed)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.heads import heads_in_pattern
 from harness.checking.structure.promises import attention_name, named_blocks
 from harness.models.anatomy import blocks
 from harness.models.inputs import InputKind
@@ -75,8 +76,7 @@ def _real_sizes(specimen: Specimen, owners: list[str]) -> dict[str, list[int]]:
         found = ((owner, cached.get(f"{owner}.{hook}")) for owner in owners for hook in hooks)
         return [(owner, v.shape[min(2, v.ndim - 1) :].numel()) for owner, v in found if v is not None]
 
-    patterns = {owner: cached.get(f"{owner}.hook_pattern") for owner in owners}
-    heads = {owner: p.shape[1] for owner, p in patterns.items() if p is not None and p.ndim == 4}
+    heads = {owner: count for owner in owners if (count := heads_in_pattern(cached, owner))}
     d_head = {owner: width // heads[owner] for owner, width in widths("o.hook_in") if owner in heads}
     stacks = [name.partition(".")[0] for name in names]
     sizes = {

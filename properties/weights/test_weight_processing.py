@@ -8,7 +8,7 @@ from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.checking.structure.layout import layout_of
 from harness.checking.structure.norms import centres, unit_vector
-from harness.checking.structure.notices import announcement, notices
+from harness.checking.structure.notices import announcement
 from harness.checking.structure.promises import named_blocks
 from harness.checking.structure.recording import Call
 from harness.checking.structure.wrappers import wrappers
@@ -103,7 +103,7 @@ def refactored_w_o_is_orthonormal(bridge: Any, attn: str) -> Pair:
 
 
 def _said(specimen: Specimen, flag: str, place: str) -> Callable[[], str | None]:
-    return lambda: announcement(notices(specimen), flag, place)
+    return lambda: announcement(specimen.notices, flag, place)
 
 
 def _attentions(specimen: Specimen) -> Iterator[str]:
@@ -154,8 +154,7 @@ def _check_stream(specimen: Specimen, check: Check, asked: bool) -> None:
     said = _said(specimen, "center_writing_weights", "")
     if not (asked and can_be_centred):
         check(uncentred_stream_is_hfs, hook=last, block=blocks[-1][1].path, where=last)
-        # Listening to TL costs a second bridge, and what it says here does not depend on the loader.
-        if asked and layout.stream_norms and specimen.case == specimen.case.plainly_loaded():
+        if asked and layout.stream_norms:
             check(rms_stream_is_said_uncentred, hook=last, unless=said)
         return
     tables = [f"{side}{table}.hook_out" for side in ("", "decoder_") for table in ("embed", "pos_embed")]

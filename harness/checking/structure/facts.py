@@ -113,6 +113,8 @@ def _positions(layout: Layout) -> Facts:
     moving = [a.keys for a in _self_attentions(layout) if a.keys is not None and rotates(a)]
     tables = [buffer for name, buffer in _buffers_used(layout) if name.endswith("inv_freq")]
     kinds = _kinds_of_position(layout, bool(moving))
+    if not kinds and any("scaled_dot_product" in step.name for step in layout.recording.steps):
+        return {}  # Custom code may have no eager attention, and a fused kernel does not show its keys.
     if not kinds:  # A config that chooses its layers one by one may leave none that rotates.
         unused = tables or (not keys and _config_values(layout, "rope_theta"))
         kinds = ["none", "rotary"] if unused else ["none"]

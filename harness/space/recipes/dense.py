@@ -3,7 +3,7 @@
 from typing import Any
 
 from harness.space.attention import FULL, SLIDING
-from harness.space.rules import HF_DEFAULT, choice, draw, follow, hold, layers, size
+from harness.space.rules import HF_DEFAULT, MANY_LAYERS, choice, draw, follow, hold, layers, size
 
 RECIPES: dict[str, dict[str, Any]] = {
     "codegen": {"n_head": size(4, 8), "n_embd": size(64, 32)},  # HF splits the heads four ways.
@@ -34,7 +34,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "rwkv": {
         "attention_hidden_size": follow(lambda c: c.hidden),
         "rescale_every": draw(6, 1),
-        "num_hidden_layers": size(2, rare=[3, 4]),  # HF's initialiser divides by depth - 1.
+        "num_hidden_layers": size(2, rare=[3, 4], extreme=MANY_LAYERS),  # HF's initialiser divides by depth - 1.
         "use_cache": hold("with a cache HF mixes up the rows of a one-token batch", False),
     },
     "openai-gpt": {"afn": draw("gelu", "relu", "silu")},
@@ -58,6 +58,11 @@ RECIPES: dict[str, dict[str, Any]] = {
         "L_cycles": size(1, 2),
         "L_bp_cycles": hold("used only in training"),
         "num_layers_per_stack": hold("HF derives it from num_hidden_layers"),
+    },
+    "huginn_raven": {
+        "n_layers": follow(lambda c: c.n_layers_in_prelude + c.n_layers_in_recurrent_block + c.n_layers_in_coda),
+        "n_layers_in_recurrent_block": size(1, 2),
+        "mean_recurrence": size(2, 1, 3),
     },
     "muse_glimmer_text": {
         "layer_rope_theta": size(HF_DEFAULT, layers(10000.0), layers(0, 50.0)),

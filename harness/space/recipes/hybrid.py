@@ -3,11 +3,11 @@
 from typing import Any
 
 from harness.space.attention import FULL
-from harness.space.rules import choice, draw, follow, hold, hybrid, layers, size
+from harness.space.rules import MANY_LAYERS, choice, draw, follow, hold, hybrid, layers, size
 
 _LINEAR = "linear_attention"
 _MAMBA, _ATTENTION = "mamba", "attention"  # The older names, which every transformers 5 release reads.
-_TWO_OR_MORE = size(2, rare=[3, 4])
+_TWO_OR_MORE = size(2, rare=[3, 4], extreme=MANY_LAYERS)
 
 RECIPES: dict[str, dict[str, Any]] = {
     "mamba2": {

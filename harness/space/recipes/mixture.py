@@ -19,7 +19,6 @@ RECIPES: dict[str, dict[str, Any]] = {
         "kv_lora_rank": size(10, lambda c: c.hidden),
         "qk_nope_head_dim": size(8, 6),
     },
-    "minicpm3": {"dim_model_base": draw(lambda c: c.hidden, 12, 120)},
     "glm_moe_dsa": {
         "layer_types": hold("HF has one layer type"),
         "indexer_types": size(layers("full"), layers("full", "shared")),
