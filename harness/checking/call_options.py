@@ -29,6 +29,7 @@ _DETOURS = 3
 def is_plain(case: Case) -> bool:
     """Whether the settings are the simplest ones. A call that no model or setting can affect is checked only then."""
     settings = {"batch", "length", "loader", "final_norm", "processing", "hook_flags", "edit", "padding", "position"}
+    settings -= {"batch", "length"} if case.prompt else set()
     return not case.model_dump(include=settings, exclude_defaults=True)
 
 

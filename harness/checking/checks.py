@@ -25,11 +25,11 @@ from harness.checking.excuses import Excuse, excuse_for_crash
 from harness.checking.mismatch import mismatch
 from harness.checking.reproducer import Probe, script_for
 from harness.core.errors import one_line
-from harness.core.outcomes import TOLERANCE, Failure, Kind, Outcome, Signature, Verdict, condensed, without_layers
+from harness.core.outcomes import Failure, Kind, Outcome, Signature, Verdict, condensed, without_layers
 from harness.core.refusals import Refusal
 from harness.models.specimen import Specimen
 from harness.models.standalone import comparable
-from harness.models.tolerance import relative_error, size_of
+from harness.models.tolerance import relative_error, size_of, tolerance
 from harness.models.traits import adapter_traits
 
 Text = str | Callable[[], str | None] | None
@@ -109,14 +109,14 @@ class Check:
             return self.record(self._crashed(call, crash))
         if self.hf_answers is not None and any("hf" in name.split("_") for name in _parameters(probe)):
             self.hf_answers.setdefault(probe.__name__, []).append(expected)
-        tolerance = 0.0 if exact else TOLERANCE
-        if error <= tolerance:
+        allowed = 0.0 if exact else tolerance()
+        if error <= allowed:
             return self.record(Outcome(Kind.HELD, error=error))
         if reason := unless and unless():
             return self.record(Outcome(Kind.EXCUSED, reason))
         size = size_of(expected.nan_to_num(0, 0, 0), *terms)
         kind, figures = mismatch(actual, expected, error, size)
-        return self.record(Outcome(Kind.FAILED, failure=self._failure(call, tolerance * size, kind, figures)))
+        return self.record(Outcome(Kind.FAILED, failure=self._failure(call, allowed * size, kind, figures)))
 
     def on(self, variant: Specimen, probe: Probe, control: Probe | None = None, **arguments: Any) -> Outcome:
         """Compare on a variant of the model. It is not at fault if `control` fails on the case's own model too."""
@@ -146,7 +146,7 @@ class Check:
             raise
         except Exception:  # The caller repeats the narrowed call through `check(...)`, which records it.
             return False
-        return error <= TOLERANCE and bool(self.record(Outcome(Kind.HELD, error=error)))
+        return error <= tolerance() and bool(self.record(Outcome(Kind.HELD, error=error)))
 
     def has_blamed(self, probe: Probe, where: str) -> bool:
         """Whether the probe has failed at that place in any layer or mode, so that a dear repeat would add nothing."""

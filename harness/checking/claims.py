@@ -35,6 +35,7 @@ class Claim:
     needs: tuple[str, ...]
     needs_model: bool
     cases: Share
+    takes_dtype: bool
 
     @property
     def file(self) -> Path:
@@ -51,17 +52,19 @@ def claim(
     needs: Sequence[str] = ("compat_invariance",),
     needs_model: bool = True,
     cases: Share = "all",
+    takes_dtype: bool = True,
 ) -> Callable[[Body], Claim]:
     """Declare `test_NAME(specimen, check)` as the property NAME.
 
     It runs once in each of `modes`, and only where the properties that it `needs` hold.
     A dear property can ask for only `some` of the `cases`, and one about TL's shared code for a `few`.
+    Unless it `takes_dtype`, it stays in float32 under --dtype.
     """
 
     def declare(body: Body) -> Claim:
         text = " ".join((inspect.getdoc(body) or "").split())
         name = body.__name__.removeprefix("test_")
-        return Claim(name, text, body, tuple(modes), tuple(needs), needs_model, cases)
+        return Claim(name, text, body, tuple(modes), tuple(needs), needs_model, cases, takes_dtype)
 
     return declare
 

@@ -93,6 +93,8 @@ class _Scrutiny:
         _, saw_tie = self._watched
         if saw_tie and self._is_gone(failure, self._rerun(nudge=_NUDGE)):
             return "a top-k choice or a ReLU in HF is too close to call, and the failure goes when the weights move"
+        if self._case.is_half and failure.error <= _ROUNDING_FACTOR * self._rounding(failure.probe, dtype="float32"):
+            return "HF's own result moves about as far in float32"
         if TOLERANCE < failure.error < _NO_ROUNDING and any(
             failure.error <= _ROUNDING_FACTOR * self._rounding(failure.probe, **change) for change in _ROUNDINGS
         ):

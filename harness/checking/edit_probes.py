@@ -131,7 +131,7 @@ def fork_has_hfs_effect(
 
         def tap(at: str, tensor: Tensor, _: Any, seen: Any = seen, size: int = size) -> Tensor:
             seen[at] = tensor.clone()
-            return tensor + size * change(place).reshape(tensor.shape) if at == place["step"] else tensor
+            return tensor + size * change(place).reshape(tensor.shape).to(tensor) if at == place["step"] else tensor
 
         run_tapped(eager_hf, x, kw, tap, [spec["step"] for spec in (place, *readers)])
     changes = []

@@ -15,10 +15,9 @@ from harness.checking.edit_probes import Spec, compared_gradients, seen_by_backw
 from harness.checking.hook_values import best_reading
 from harness.checking.hooks import canonical_names, guilty_families
 from harness.checking.meanings.place import Form, Place, arranged
-from harness.core.outcomes import TOLERANCE
 from harness.models.specimen import Specimen, once
 from harness.models.standalone import wave, weighted_sum
-from harness.models.tolerance import relative_error
+from harness.models.tolerance import relative_error, tolerance
 from harness.models.trace import Node
 
 Gradients = dict[str, Tensor]
@@ -88,7 +87,7 @@ def _without_meddlers(specimen: Specimen, run: Callable[[list[str]], tuple[Tenso
             result, gradients = run(names)
         except Exception:  # The edits one by one will name the culprit.
             return False
-        neutral = relative_error(result, specimen.logits) < 10 * TOLERANCE  # Only a screen: the gradients decide.
+        neutral = relative_error(result, specimen.logits) < 10 * tolerance()  # Only a screen: the gradients decide.
         found.update(gradients if neutral else {})
         return neutral
 
@@ -134,7 +133,7 @@ def screened(
     """
     errors = [(target, _gradient_error(specimen, target, gradients.get(target.name), in_place)) for target in targets]
     worst = max((error for _, error in errors if error < _NEAR_MISS), default=0.0)
-    return [(target, error) for target, error in errors if not TOLERANCE < error < worst]
+    return [(target, error) for target, error in errors if not tolerance() < error < worst]
 
 
 def _gradient_error(specimen: Specimen, target: Target, ours: Tensor | None, in_place: bool = False) -> float:

@@ -21,6 +21,7 @@ from harness.core.outcomes import Failure, Kind, Mode, Outcome, Verdict, condens
 from harness.core.refusals import Refusal
 from harness.models.origins import Origin
 from harness.models.specimen import Specimen
+from harness.models.tolerance import with_rounding_of_hf
 
 Stage = tuple[str, Mode]
 """One property in one mode."""
@@ -63,10 +64,12 @@ class Evaluator:
                 specimen = Specimen(self.origin, case)
                 if not self.origin.has_model:
                     _require_adapter_takes_config(specimen)
+                rounding = specimen.rounding_of_hf()
             except Exception as error:
                 return Evaluation(dict.fromkeys(names, _unbuilt(error)))
             evaluation = Evaluation({}, specimen)
-            done = self._run_stages(specimen, names, evaluation.hf_answers if keep_answers else None)
+            with with_rounding_of_hf(rounding):
+                done = self._run_stages(specimen, names, evaluation.hf_answers if keep_answers else None)
         specimen.notice_patches()
         self.patched_hf |= specimen.was_patched
         for name in names:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 
 from harness.checking.blame import is_our_fault
-from harness.core.case import flatten
+from harness.core.case import HALF_PRECISIONS, flatten
 from harness.models.specimen import Specimen, once
 from harness.space.fields import EXPERTS
 
 
 def half_dtype(specimen: Specimen) -> str:
     """A search meets both, since its first two cases have an even and an odd seed."""
-    return ("bfloat16", "float16")[specimen.case.weight_seed % 2]
+    return HALF_PRECISIONS[specimen.case.weight_seed % 2]
 
 
 @once(per_mode=False)

@@ -17,7 +17,7 @@ from harness.checking.meanings.place import Form, Place, arranged, up_to
 from harness.core.outcomes import TOLERANCE
 from harness.models.sites import is_linear_step
 from harness.models.specimen import Specimen
-from harness.models.tolerance import agree, constant_ratio, relative_error
+from harness.models.tolerance import agree, constant_ratio, relative_error, tolerance
 
 Compared = tuple[Tensor, Tensor, Tensor]
 Tensors = dict[str, Tensor]
@@ -52,7 +52,7 @@ def holds_each_heads_result(
 ) -> Compared:
     """The hook holds what HF's output projection makes of each head alone, without its bias."""
     projection, heads = eager_hf.get_submodule(z.partition(":")[0]), hf_tensors[z].reshape(place["shape"])
-    alone = (heads[:, :, None] * torch.eye(heads.shape[2])[:, :, None]).flatten(3)
+    alone = (heads[:, :, None] * torch.eye(heads.shape[2]).to(heads)[:, :, None]).flatten(3)
     expected = (projection(alone) - projection(alone * 0)) * place.get("factor", 1)
     return up_to(hooked[name], slack), up_to(expected, slack), expected
 
@@ -116,7 +116,7 @@ def best_reading(specimen: Specimen, hooked: Tensors, name: str, any_layout: boo
     for place in itertools.chain(*layouts):
         reading = _reading(specimen, name, place)
         models = {"eager_hf": specimen.eager_hf} if place.form is Form.PER_HEAD_PARTS else {}
-        if relative_error(*reading.probe(hooked, specimen.hf_tensors, **models, **reading.arguments)) <= TOLERANCE:
+        if relative_error(*reading.probe(hooked, specimen.hf_tensors, **models, **reading.arguments)) <= tolerance():
             return reading, True
     return _reading(specimen, name, layouts[-len(promised)][0]), False
 

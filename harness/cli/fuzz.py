@@ -6,9 +6,10 @@ import functools
 import random
 import textwrap
 
+from harness.cli import run
 from harness.cli.progress import Ticker
 from harness.core.errors import UsageError
-from harness.core.options import Options, add_options, add_workers, seconds
+from harness.core.options import Options, seconds
 from harness.core.results import ArchitectureReport, Coverage, Finding, Report, Result, Survey
 from harness.engine import tasks
 from harness.engine.fuzzing import Schedule
@@ -18,15 +19,12 @@ from harness.engine.recorder import Recorder
 from harness.findings import saved
 from harness.findings.ledger import ledger_for
 from harness.reports import terminal, wording
-from harness.reports.outputs import add_outputs, add_verbose, mark_unfinished, require_outputs, write_outputs
+from harness.reports.outputs import mark_unfinished, require_outputs, write_outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--time", type=seconds, default=60.0, metavar="SECONDS", help="how long (default: 60)")
-    add_options(parser.add_argument)
-    add_outputs(parser)
-    add_verbose(parser)
-    add_workers(parser)
+    run.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -55,6 +53,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
         def submit(count: int) -> None:
             for key, turn in schedule.take(count):
+                turn = dataclasses.replace(turn, unexecuted=totals[key].coverage.unexecuted if key in totals else None)
                 pool.submit((key, turn.seed), tasks.check_architecture, options, key, turn)
 
         submit(arguments.workers)
@@ -116,6 +115,8 @@ def _coverage(report: Report, selected: list[str]) -> str:
             f"{coverage.architecture}: {coverage.drawn} cases, {len(moved)} of {len(moved + unmoved)} knobs moved;"
             f" never moved: {', '.join(unmoved) or 'none'}"
         )
+        for file, numbers in (coverage.unexecuted or {}).items():
+            lines.append(f"  lines that never ran in {file}: {', '.join(map(str, numbers)) or 'none'}")
     if unreached := sorted(set(selected) - {coverage.architecture for coverage in report.coverage}):
         lines.append(textwrap.fill(f"not reached in time: {', '.join(unreached)}", 110))
     return "\n".join(lines)

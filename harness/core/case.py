@@ -6,7 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 ATTENTION = "_attn_implementation"
 
-Precision = Literal["float32", "float64"]  # Each is the name of a torch dtype.
+Precision = Literal["float32", "float64", "bfloat16", "float16"]  # Each is the name of a torch dtype.
+HALF_PRECISIONS = ("bfloat16", "float16")
 HookFlag = Literal["use_attn_result", "use_hook_mlp_in", "use_attn_in", "use_split_qkv_input"]
 ProcessingFlag = Literal[
     "no_processing",
@@ -37,6 +38,8 @@ class Case(Frozen):
     weight_seed: int = Field(default=0, ge=0, lt=2**32)
     batch: int = Field(default=2, ge=1, le=64)
     length: int = Field(default=5, ge=1, le=1024)
+    prompt: str | None = None  # A user's text, in place of drawn tokens,
+    tokens: list[int] = Field(default=[], max_length=1024)  # and what the checkpoint's tokenizer made of it.
     media: Media | None = None
     loader: Literal["module", "boot", "adapter"] = "module"  # "adapter": no model, only TL's adapter.
     final_norm: Literal["drawn", "identity"] = "drawn"
@@ -60,13 +63,17 @@ class Case(Frozen):
     def attention(self) -> str:
         return self.config.get(ATTENTION, "eager")
 
+    @property
+    def is_half(self) -> bool:
+        return self.dtype in HALF_PRECISIONS
+
     def plainly_loaded(self) -> "Case":
         """The same model with eager attention, wrapped straight from memory."""
         return self.model_copy(update={"config": self.config | {ATTENTION: "eager"}, "loader": "module"})
 
     def settings(self) -> dict[str, Any]:
         """Everything that is not HF config, under flat names."""
-        flat = flatten(self.model_dump(exclude={"architecture", "config", "media"}))
+        flat = flatten(self.model_dump(exclude={"architecture", "config", "media", "tokens"}))
         return flat | {"media": self.media is not None}
 
     def facts(self) -> dict[str, Any]:

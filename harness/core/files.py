@@ -26,13 +26,18 @@ Model = TypeVar("Model", bound=BaseModel)
 parse_toml = tomllib.loads
 
 
-def read_data(path: Path, what: str, parse: Callable[[str], Any] = json.loads) -> dict[str, Any]:
+def read_text(path: Path, what: str) -> str:
     try:
-        data = parse(path.read_text(encoding="utf-8-sig"))
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise UsageError(f"cannot read the {what} {path}: {error.strerror}") from error
     except UnicodeError as error:
         raise UsageError(f"the {what} {path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def read_data(path: Path, what: str, parse: Callable[[str], Any] = json.loads) -> dict[str, Any]:
+    try:
+        data = parse(read_text(path, what))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"the {what} {path} does not parse: {error}; fix it or write it again") from error
     if not isinstance(data, dict):

@@ -8,6 +8,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from harness.core.case import HALF_PRECISIONS, Precision
+from harness.core.errors import UsageError
+from harness.core.files import read_text
+
 PROFILES = ("smoke", "ci", "deep")
 Share = Literal["all", "some", "few"]
 """How many of a profile's cases a property takes."""
@@ -28,6 +32,9 @@ class Options:
     remote_code: tuple[str, ...] = ()
     config: str | None = None
     checkpoint: str | None = None
+    prompt: tuple[str, ...] = ()
+    prompt_file: str | None = None
+    dtype: Precision = "float32"
     plugin: tuple[str, ...] = ()
     case_timeout: float = 30.0
 
@@ -39,6 +46,8 @@ class Options:
             for name, value in given.items()
             if value is not None
         }
+        if chosen.keys() & {"prompt", "prompt_file"} and "checkpoint" not in chosen:
+            raise UsageError("a prompt needs a tokenizer; give --checkpoint too")
         if "checkpoint" in chosen:  # Real weights are too dear for more than a few cases.
             chosen["profile"] = "smoke"
         return cls(**chosen)
@@ -47,8 +56,16 @@ class Options:
         """What the run reads, and so must never write."""
         adapter_file = (self.adapter or "").rpartition(":")[0]
         models = [self.config, self.checkpoint, *(text.partition("=")[2] for text in self.remote_code)]
-        paths = [Path(name).expanduser() for name in (self.known, adapter_file, *self.plugin, *models) if name]
+        paths = [Path(name).expanduser() for name in (self.known, self.prompt_file, adapter_file, *self.plugin, *models) if name]
         return [file for path in paths for file in (path, path / "config.json")]
+
+    def prompts(self) -> list[str]:
+        """A file has one on each line that is not blank."""
+        lines = read_text(Path(self.prompt_file).expanduser(), "prompt file").split("\n") if self.prompt_file else []
+        from_file = [line for line in lines if line.strip()]
+        if self.prompt_file and not from_file:
+            raise UsageError(f"the prompt file {self.prompt_file} is empty")
+        return list(dict.fromkeys([*self.prompt, *from_file]))
 
     def output_folder(self) -> Path:
         return Path(self.out)
@@ -93,6 +110,12 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "config": ("keep this config's flags and shrink its sizes", {"metavar": "FOLDER_OR_FILE_OR_HUB_ID"}),
     "checkpoint": ("check these real weights", {"metavar": "FOLDER_OR_HUB_ID"}),
+    "prompt": ("run --checkpoint on this text (repeatable)", _REPEATED | {"metavar": "TEXT"}),
+    "prompt_file": ("the same, for each line of this file", {"metavar": "FILE"}),
+    "dtype": (
+        "run the properties in this precision (default: float32)",
+        {"choices": ("float32", *HALF_PRECISIONS), "type": str.lower},
+    ),
     "plugin": (
         "Python file that adds properties or recipes (repeatable)",
         _REPEATED | {"metavar": "FILE.py"},

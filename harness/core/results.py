@@ -96,6 +96,7 @@ class Coverage(BaseModel):
     unbootable: bool = False  # Its adapter comes from an entry point, where boot_transformers does not look.
     hooks: dict[str, HookCoverage] = {}  # By property.
     stale_entries: list[str] = []  # Ledger entries whose pinned case no longer fails.
+    unexecuted: dict[str, list[int]] | None = None  # From `fuzz`: the adapter's files -> the lines that never ran.
 
 
 class ArchitectureReport(BaseModel):
@@ -116,6 +117,12 @@ class PropertyInfo(BaseModel):
     claim: str
 
 
+class CheckpointInfo(BaseModel):
+    name: str
+    stored_dtype: str | None = None  # As its config says.
+    prompts: list[str] = []
+
+
 class Survey(BaseModel):
     """What the imported TransformerLens offers, and what the options select of it."""
 
@@ -124,6 +131,7 @@ class Survey(BaseModel):
     named: list[str]  # Asked for by exact name, so they must be compared.
     properties: dict[str, PropertyInfo]
     adapters: dict[str, list[str]]  # Every registry key -> "module:Class" of its adapter and the bases.
+    checkpoint: CheckpointInfo | None = None
 
 
 class Shard(BaseModel):
@@ -183,6 +191,8 @@ class Report(BaseModel):
     environment: Environment = Environment()
     profile: str = "ci"
     seed: int = 0
+    dtype: str = "float32"
+    checkpoint: CheckpointInfo | None = None
     shard: Shard | None = None
     gate: Gate | None = None
     partial: bool = False

@@ -14,6 +14,7 @@ class Turn:
 
     seed: int
     seconds: float
+    unexecuted: dict[str, list[int]] | None = None  # The adapter's lines that earlier turns did not run.
 
 
 class Schedule:

@@ -49,6 +49,10 @@ def _merged_hooks(*turns: HookCoverage | None) -> HookCoverage:
     return HookCoverage(compared=sorted(compared), not_compared=left)
 
 
+def _in_both(old: dict[str, list[int]] | None, new: dict[str, list[int]] | None) -> dict[str, list[int]] | None:
+    return {file: sorted({*lines} & {*new[file]}) for file, lines in old.items()} if old and new else old or new
+
+
 def merged_turns(earlier: ArchitectureReport | None, later: ArchitectureReport) -> ArchitectureReport:
     if earlier is None:
         return later
@@ -63,6 +67,7 @@ def merged_turns(earlier: ArchitectureReport | None, later: ArchitectureReport) 
             "refusals": sorted({*old.refusals, *new.refusals}),
             "never_wrapped": new.never_wrapped if old.never_wrapped or not old.drawn else None,
             "hooks": {name: _merged_hooks(old.hooks.get(name), new.hooks.get(name)) for name in old.hooks | new.hooks},
+            "unexecuted": _in_both(old.unexecuted, new.unexecuted),
             "moved_knobs": sorted(moved),
             "unmoved_knobs": sorted({*old.unmoved_knobs, *new.unmoved_knobs} - moved),
         }

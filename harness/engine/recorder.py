@@ -10,6 +10,7 @@ from harness.core.files import require_apart, require_writable, write_text
 from harness.core.options import Options
 from harness.core.results import (
     ArchitectureReport,
+    CheckpointInfo,
     Environment,
     Finding,
     Gate,
@@ -37,6 +38,7 @@ class Recorder:
         self.partial = False
         self.gate: Gate | None = None
         self.properties: dict[str, PropertyInfo] = {}
+        self.checkpoint: CheckpointInfo | None = None
         self.begun = False
         if options.json:
             require_apart(options.input_files(), [options.json])
@@ -45,6 +47,7 @@ class Recorder:
     def begin(self, survey: Survey) -> None:
         """The options have been accepted. From here on, an older report must not be mistaken for this run's."""
         self.environment, self.named, self.properties = survey.environment, survey.named, survey.properties
+        self.checkpoint = survey.checkpoint
         if not self.begun:
             self._ledger, self.begun = ledger_for(self._options), True
             self.write(self.report().model_copy(update={"partial": True}))
@@ -108,6 +111,8 @@ class Recorder:
             environment=self.environment,
             profile=options.profile,
             seed=options.seed,
+            dtype=options.dtype,
+            checkpoint=self.checkpoint,
             shard=Shard(index=options.shard[0], count=options.shard[1]) if options.shard else None,
             gate=self.gate,
             partial=self.partial,

@@ -33,6 +33,7 @@ from harness.checking.evaluate import BUILDING_HF, Evaluator, Stage
 from harness.core.case import Case
 from harness.core.outcomes import Kind, Verdict
 from harness.core.refusals import Refusal
+from harness.engine.adapter_lines import AdapterLines
 from harness.engine.pool import follow_parent, kill_tree
 from harness.models.origins import Origin
 
@@ -48,6 +49,7 @@ class Sandbox:
         self._timeout = timeout if origin.has_drawn_weights else 20 * timeout
         self._note = mmap.mmap(-1, _NOTE_SIZE)  # The stage that the child is on; it outlives the child.
         self._child: psutil.Process | None = None
+        self.lines: AdapterLines | None = None  # Set it before the first case to learn which of them run.
 
     def __enter__(self) -> Self:
         self._scratch = tempfile.mkdtemp(prefix="lenscheck-")
@@ -93,10 +95,12 @@ class Sandbox:
                 self._stop()
                 return "ran out of memory"
         try:
-            verdicts, patched_hf = self._connection.recv()
+            verdicts, patched_hf, ran = self._connection.recv()
         except (EOFError, ConnectionError):
             status = self._stop()
             return f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        if self.lines:
+            self.lines.note(ran)
         if patched_hf:  # The next case must meet HF as a user's fresh process does.
             self._stop()
         return verdicts
@@ -139,11 +143,12 @@ class Sandbox:
             while True:
                 case, names, scrutinise, fatal = connection.recv()
                 evaluator = Evaluator(self._origin, self._claims, self._refusals, fatal, self._announce)
-                try:
-                    verdicts = evaluate(evaluator, case, names, scrutinise)
-                except Exception:  # Our own crash must not read as the adapter's.
-                    verdicts = dict.fromkeys(names, Verdict.of(Kind.ERROR, traceback.format_exc(limit=-4)))
-                connection.send((verdicts, evaluator.patched_hf))
+                with self.lines.watched() if self.lines else contextlib.nullcontext({}) as ran:
+                    try:
+                        verdicts = evaluate(evaluator, case, names, scrutinise)
+                    except Exception:  # Our own crash must not read as the adapter's.
+                        verdicts = dict.fromkeys(names, Verdict.of(Kind.ERROR, traceback.format_exc(limit=-4)))
+                connection.send((verdicts, evaluator.patched_hf, ran))
 
     def _announce(self, stage: Stage) -> None:
         self._note[:] = json.dumps(stage).encode().ljust(_NOTE_SIZE, b"\0")

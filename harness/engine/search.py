@@ -97,7 +97,7 @@ class Search:
         shrunk: Shrunk | None
         if standing is Standing.KNOWN:
             shrunk = yield from self._recognise(row, case, failure)
-        elif (failure.error or 1.0) < _NEAR_MISS and not (yield from self._confirm([(row, failure)])):
+        elif (case.is_half or (failure.error or 1.0) < _NEAR_MISS) and not (yield from self._confirm([(row, failure)])):
             return None  # Rounding has no trigger, so shrinking it would be wasted.
         else:
             guesses = [{name: row[name] for name in k.trigger} for k in alike if k.trigger.keys() <= row.keys()]

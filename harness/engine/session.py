@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import random
 import traceback
 from collections.abc import Iterator, Sequence
 
@@ -14,21 +13,23 @@ from harness.core.errors import UnavailableError, UsageError
 from harness.core.options import Options
 from harness.core.outcomes import Kind, Verdict
 from harness.core.results import ArchitectureReport, PropertyInfo, Survey
+from harness.engine.adapter_lines import AdapterLines
 from harness.engine.campaign import Campaign
 from harness.engine.cells import unchecked
 from harness.engine.fuzzing import Turn
 from harness.engine.sandbox import Sandbox
 from harness.engine.shards import dearest_first, share
 from harness.engine.spelling import names_of, require_known_names
+from harness.engine.steering import Planned, Steering
 from harness.findings.ledger import PACKAGED, Ledger, ledger_for, read_ledger
 from harness.models.architectures import Architectures
 from harness.models.environment import environment
 from harness.models.limits import TooLargeError, require_small
 from harness.models.origins import Origin
 from harness.models.registry import is_unbootable
-from harness.space.knobs import Space
-from harness.space.plan import plan
-from harness.space.rows import Row
+from harness.space.knobs import DTYPE, Space
+from harness.space.plan import checkpoint_plan, plan
+from harness.space.rows import Choice
 
 
 class Session:
@@ -62,6 +63,7 @@ class Session:
             selected=selected,
             named=[key for key in self.architectures.named if key in selected],
             properties={claim.name: PropertyInfo(group=claim.group, claim=claim.text) for claim in claims},
+            checkpoint=self.architectures.checkpoint(),
             adapters={
                 key: [f"{base.__module__}:{base.__name__}" for base in adapter.__mro__[:-1]]
                 for key, adapter in self.architectures.adapters.items()
@@ -89,12 +91,16 @@ class Session:
                 campaign = Campaign(origin, space, names, sandbox, self.ledger, self.architectures.requires(key))
                 checkable = [name for name in names if origin.has_model or not self.claims[name].needs_model]
                 rows = self._plan(space, checkable, seed)
-                if turn:  # A short turn reaches only the first rows, which would otherwise always be the same.
-                    random.Random(seed).shuffle(rows)
-                yield from campaign.explore(rows, turn.seconds if turn else math.inf)
-                if origin.has_model and not (turn or self.options.checkpoint):
-                    campaign.try_pinned_cases()
+                if turn:
+                    sandbox.lines = AdapterLines(self.architectures.adapters[key], turn.unexecuted)
+                    yield from campaign.explore(Steering(space, sandbox.lines, seed).rows(rows), turn.seconds)
+                else:
+                    yield from campaign.explore(rows, math.inf)
+                    if origin.has_model and not self.options.checkpoint:
+                        campaign.try_pinned_cases()
                 report = campaign.report()
+                if sandbox.lines:
+                    report.coverage.unexecuted = {file: sorted(n) for file, n in sandbox.lines.unexecuted.items()}
                 report.coverage.unbootable = unbootable
                 yield report
         except UnavailableError as error:
@@ -106,11 +112,15 @@ class Session:
         except Exception:  # Such as a recipe that does not fit this transformers. Other architectures go on.
             yield unchecked(key, names, "error", traceback.format_exc(limit=-4))
 
-    def _plan(self, space: Space, names: Sequence[str], seed: int) -> list[tuple[Row, list[str]]]:
+    def _plan(self, space: Space, names: Sequence[str], seed: int) -> list[Planned]:
         """Each row, with the properties that run on it."""
-        shares = plan(space, self.options.profile, seed)
-        takers = [[name for name in names if row in shares[self.claims[name].cases]] for row in shares["all"]]
-        return [(row, its_names) for row, its_names in zip(shares["all"], takers, strict=True) if its_names]
+        shares = checkpoint_plan(space) if self.options.checkpoint else plan(space, self.options.profile, seed)
+        rows: dict[frozenset[tuple[str, Choice]], list[str]] = {frozenset(row.items()): [] for row in shares["all"]}
+        for claim in (self.claims[name] for name in names):
+            for row in shares[claim.cases]:
+                choices = frozenset(item for item in row.items() if claim.takes_dtype or item[0] != DTYPE)
+                rows.setdefault(choices, []).append(claim.name)
+        return [(dict(sorted(row)), list(dict.fromkeys(takers))) for row, takers in rows.items() if takers]
 
     def run_cases(self, cases: list[tuple[Case, str]]) -> list[Verdict]:
         """One verdict for each (case, property), with its failures scrutinised as the search's are."""

@@ -67,7 +67,7 @@ class Entry(Conditional):
         return self.resembles(case, failure) and self._has_the_size(case, failure) and self._has_the_answer(failure)
 
     def _has_the_size(self, case: Case, failure: Failure) -> bool:
-        if not self.wrong_by or failure.error is None:
+        if not self.wrong_by or failure.error is None or case.is_half:  # Its witness in float32 is measured.
             return True
         worst = (failure.ratio, *failure.actual[:1], *failure.expected[:1], failure.error)
         facts = conditions.facts_of(case, failure.mode, failure.adapter) | dict(zip(MEASURES, worst, strict=False))

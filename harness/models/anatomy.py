@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from harness.core.outcomes import TOLERANCE
 from harness.models.specimen import Specimen, once
 from harness.models.standalone import centred, output
-from harness.models.tolerance import agree, relative_error
+from harness.models.tolerance import agree, relative_error, tolerance
 
 _SUBLAYERS = ("attn", "self_attn", "cross_attn", "mlp", "mixer", "linear_attn")
 
@@ -83,6 +82,7 @@ def stream_is_additive(specimen: Specimen) -> bool:
     paths = components(specimen)
     kept: list[bool] = []
     huge = 1e6 if specimen.origin.has_drawn_weights else 1e9  # Trained blocks can add thousands.
+    huge = min(huge, torch.finfo(getattr(torch, specimen.case.dtype)).max / 16)
 
     def enlarge(_: Any, args: Any, kwargs: Any) -> Any:
         stream = _floats((args, kwargs))[0]
@@ -90,7 +90,7 @@ def stream_is_additive(specimen: Specimen) -> bool:
 
     def compare(_: Any, args: Any, kwargs: Any, result: Any) -> None:
         stream = _floats((args, kwargs))[0]
-        kept.append(stream.ndim == 3 and relative_error(_floats(result)[0], stream) < TOLERANCE / 2)
+        kept.append(stream.ndim == 3 and relative_error(_floats(result)[0], stream) < tolerance() / 2)
 
     names = [name for name in blocks(specimen) if name in paths]
     with contextlib.ExitStack() as hooks:

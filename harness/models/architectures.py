@@ -11,8 +11,10 @@ from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapt
 from harness.core.errors import UnavailableError, UsageError
 from harness.core.modules import file_of, import_file
 from harness.core.options import Options
+from harness.core.results import CheckpointInfo
 from harness.models import catalog, released
-from harness.models.origins import AdapterOnly, Checkpoint, ModelOrigin, Native, Origin
+from harness.models.checkpoint import Checkpoint
+from harness.models.origins import AdapterOnly, ModelOrigin, Native, Origin
 from harness.models.registry import registered, registry
 from harness.models.remote import RemoteCode
 from harness.space.knobs import Space
@@ -25,6 +27,7 @@ class Architectures:
         self._adapter = adapter or (_load_adapter(options.adapter) if options.adapter else None)
         self.adapters = registry()
         self._remote = dict(map(self._parse_remote, options.remote_code))
+        self._prompts = options.prompts()
         self._start = options.checkpoint or options.config
         self._released = released.read_config(self._start) if self._start else None
         self.selected, self.named = self._select()
@@ -59,7 +62,7 @@ class Architectures:
     def origin(self, key: str) -> Origin:
         origin = self._plain_origin(key)
         if self._options.checkpoint and isinstance(origin, ModelOrigin):
-            origin = Checkpoint(origin, self._options.checkpoint)
+            origin = Checkpoint(origin, self._options.checkpoint, self._prompts)
         origin.adapter_under_test = self._adapter
         return origin
 
@@ -89,7 +92,15 @@ class Architectures:
         space = origin.space(seed)
         if self._released is not None and isinstance(origin, ModelOrigin) and origin.has_drawn_weights:
             released.pin_flags(space, origin.config_class, self._released, str(self._start))
+        if self._options.dtype != "float32" and origin.has_model:
+            space.pin_dtype(self._options.dtype)
         return space
+
+    def checkpoint(self) -> CheckpointInfo | None:
+        if not (self._options.checkpoint and self._released):
+            return None
+        stored = self._released.get("dtype") or self._released.get("torch_dtype")
+        return CheckpointInfo(name=self._options.checkpoint, stored_dtype=stored, prompts=self._prompts)
 
     def requires(self, key: str) -> dict[str, str]:
         """The options that load code or weights for it. A replay must be given them again."""

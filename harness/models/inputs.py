@@ -33,9 +33,11 @@ def inputs_for(case: Case, main_input: str, vocab: int, has_decoder: bool) -> In
     def tokens(length: int) -> Tensor:
         return torch.randint(FIRST_TEXT_TOKEN, vocab, (case.batch, length), generator=generator)
 
-    text = tokens(case.length)
+    text = torch.tensor([case.tokens] * case.batch) if case.tokens else tokens(case.length)
     named = {"input_ids": text} if main_input == "input_ids" else {}
-    if has_decoder:  # The two sides are equally long only when every input size coincides.
+    if has_decoder and case.tokens:  # As if the model repeated its prompt.
+        named["decoder_input_ids"] = text.roll(1, 1)
+    elif has_decoder:  # The two sides are equally long only when every input size coincides.
         named["decoder_input_ids"] = tokens(case.length + (case.batch != case.length))
     if media := case.media:
         named |= {name: wave(shape) for name, shape in media.noise.items()}

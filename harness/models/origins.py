@@ -19,11 +19,11 @@ from harness.models import building
 from harness.models.steps import Step, perform
 from harness.space import fields
 from harness.space.knobs import Space
-from harness.space.rules import MANY_LAYERS, Rule, draw, follow, hold, size
+from harness.space.rules import MANY_LAYERS, Rule, draw, follow, size
 from harness.space.scope import Schema
 
 
-def _expert_kernel(case: Case) -> dict[str, str]:
+def expert_kernel(case: Case) -> dict[str, str]:
     """HF's grouped expert kernel takes tiny sizes only in float32."""
     return {} if case.dtype == "float32" else {"experts_implementation": "eager"}
 
@@ -71,7 +71,7 @@ class ModelOrigin(Origin):
         # None is left in: it also stands for a field whose default is made by a factory, or is missing.
         needed = {k: v for k, v in case.config.items() if v is None or self._defaults.get(k) != repr(v)}
         needed |= {"architectures": [self.key], "attn_implementation": needed.pop(ATTENTION, "eager")}
-        return Step("config", self._classes[0], **copy.deepcopy(needed), **_expert_kernel(case))
+        return Step("config", self._classes[0], **copy.deepcopy(needed), **expert_kernel(case))
 
     def _first_steps(self, case: Case) -> list[Step]:
         return [self.config_step(case), Step("hf", building.drawn_model, self._classes[1], seed=case.weight_seed)]
@@ -91,7 +91,7 @@ class ModelOrigin(Origin):
 
     def boot_options(self, case: Case) -> dict[str, Any]:
         overrides: dict[str, Any] = {} if self.key == self.model_class.__name__ else {"architectures": [self.key]}
-        overrides |= {f"_{name}_internal": value for name, value in _expert_kernel(case).items()}
+        overrides |= {f"_{name}_internal": value for name, value in expert_kernel(case).items()}
         return {"device": "cpu"} | ({"hf_config_overrides": overrides} if overrides else {})
 
     def head_of(self, model: Any) -> Any:
@@ -111,41 +111,7 @@ class ModelOrigin(Origin):
         """HF's own round trip through a checkpoint."""
         with tempfile.TemporaryDirectory() as folder:
             self.save(model, folder)
-            return self.model_class.from_pretrained(folder, attn_implementation="eager", **_expert_kernel(case))
-
-
-class Checkpoint(ModelOrigin):
-    """Real weights. Only the inputs and the bridge's options are drawn."""
-
-    has_drawn_weights = False
-
-    def __init__(self, origin: ModelOrigin, location: str) -> None:
-        super().__init__(origin.key, origin.model_class, origin.config_class)
-        self.is_custom_code = origin.is_custom_code
-        self._origin, self._location, self._classes = origin, location, origin._classes
-
-    def space(self, seed: int) -> Space:
-        """Its cases carry the checkpoint's config, so that ledger conditions can read it."""
-        stored = _plain_values(self.config_class.from_pretrained(self._location).to_dict())
-        rules: dict[str, Rule] = {name: hold("the checkpoint's own", value) for name, value in stored.items()}
-        impossible = frozenset({"final_norm"} | (set() if self.model_class._supports_sdpa else {"sdpa"}))
-        return Space(self.key, Schema("", rules, {}, {}, []), seed=seed, impossible=impossible)
-
-    def _first_steps(self, case: Case) -> list[Step]:
-        options = {"attn_implementation": case.attention, "dtype": "float32"} | _expert_kernel(case)
-        return [Step("hf", building.pretrained_model, self._classes[1], self._location, **options)]
-
-    def wrap_steps(self, case: Case) -> list[Step]:
-        return self._origin.wrap_steps(case)
-
-
-def _plain_values(config: dict[str, Any]) -> dict[str, Any]:
-    """Without what names code or only labels things."""
-    return {
-        name: _plain_values(value) if isinstance(value, dict) else value
-        for name, value in config.items()
-        if not re.search("auto_map|implementation|label|^_name_or_path|^dtype|^task_specific", str(name))
-    }
+            return self.model_class.from_pretrained(folder, attn_implementation="eager", **expert_kernel(case))
 
 
 _TL_SIZES: dict[str, Rule] = {

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from harness.core.case import Case
 from harness.core.errors import RejectedError
@@ -167,6 +168,20 @@ class Specimen:
     def hf(self) -> Any:
         """A second copy of the HF model, which TL never sees."""
         return self.new_hf()
+
+    @cached_property
+    def exact_hf(self) -> Any:
+        """For measuring how the model is built: eager, and not in half precision."""
+        return self.new_hf(self.case.plainly_loaded()).float() if self.case.is_half else self.eager_hf
+
+    def rounding_of_hf(self) -> float:
+        """In half precision, how far HF's output is from that of the same weights in float32."""
+        if not (self.case.is_half and self.origin.has_model):
+            return 0.0
+        x, kw = tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, (self.x, self.kw))
+        errors = (self.hf_logits - standalone.output(self.exact_hf, x, kw)).abs().amax(-1)
+        typical = errors.median() / self.hf_logits.abs().max()  # Rounding can send a single token to another expert.
+        return max(float(typical), torch.finfo(getattr(torch, self.case.dtype)).eps)
 
     @cached_property
     def eager_hf(self) -> Any:

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 from harness.core.results import Report, Result
 from harness.findings.causes import Cause, causes_of
-from harness.reports import gaps, wording
+from harness.reports import checkpoint, gaps, wording
 from harness.reports.terminal import cause_text, printable
 
 _TAGS = {
@@ -57,6 +57,6 @@ def render(report: Report) -> str:
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
     ranking = [f"{cause.state.replace('_', ' ')}: {wording.cause_in_a_line(cause)}" for cause in causes]
-    overview = [wording.verdict(report), *ranking, *gaps.hooks(report)]
+    overview = [*checkpoint.subject(report), wording.verdict(report), *ranking, *gaps.hooks(report)]
     ElementTree.SubElement(suite, "system-out").text = printable("\n".join(overview).rstrip())
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"

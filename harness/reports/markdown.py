@@ -4,7 +4,7 @@ import re
 
 from harness.core.results import Report
 from harness.findings.causes import Cause, causes_of
-from harness.reports import gaps, gate_comment, wording
+from harness.reports import checkpoint, gaps, gate_comment, wording
 
 _BUDGET = 60_000  # GitHub refuses a comment of more than 65,536 characters.
 
@@ -57,7 +57,7 @@ def _list(name: str, lines: list[str]) -> str:
 
 def render(report: Report) -> str:
     causes = causes_of(report)
-    context = gate_comment.lead(report)
+    context = gate_comment.lead(report) + checkpoint.subject(report)
     context += [f"base: {report.gate.base}", f"head: {report.gate.head}"] if report.gate else []
     context += [wording.header(report.environment), wording.tally(report)] if report.results else []
     context += filter(None, [gaps.set_aside_total(report), gaps.hook_total(report)])
@@ -66,7 +66,8 @@ def render(report: Report) -> str:
         "\n".join(f"- {text(line)}" for line in context),
     ]
     parts += [code_block("\n".join(lines), "text")] if (lines := gate_comment.accept_lines(report)) else []
-    lists = gate_comment.sections(report) | {
+    lists = gate_comment.sections(report) | checkpoint.trust(report)
+    lists |= {
         "Harness errors": wording.errors(report),
         "Fixed": [wording.cause_in_a_line(cause) for cause in causes if cause.state == "fixed"],
         "Already there": [wording.cause_in_a_line(cause) for cause in causes if cause.state == "already_there"],

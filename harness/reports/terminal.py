@@ -7,7 +7,7 @@ from collections import Counter
 from harness.core.results import Finding, Report
 from harness.findings.causes import Cause, causes_of
 from harness.findings.symptoms import listed
-from harness.reports import gaps, gate_comment, wording
+from harness.reports import checkpoint, gaps, gate_comment, wording
 
 _WIDTH = 118
 _IN_FULL = 15  # More new causes than this get one line each.
@@ -54,11 +54,11 @@ def _first(lines: list[str], most: int) -> list[str]:
 def _brief(report: Report, known: list[Cause]) -> list[str]:
     """What does not fail the run, in at most 20 lines."""
     lines = []
-    if known:
+    if known and not report.checkpoint:  # Its own section lists them all.
         kinds = Counter(wording.harm(cause.kind) for cause in known)
         lines.append(f"Known bugs, worst first: {', '.join(f'{kind} {count}' for kind, count in kinds.items())}")
         lines += _first([f"{cause.id}: {cause.sentence}" for cause in known], 5)
-    if unchecked := wording.unchecked(report):
+    if not report.checkpoint and (unchecked := wording.unchecked(report)):
         lines.append("Not checked:")
         lines += _first([f"{listed(keys, 2)}: {why} ({names})" for names, why, keys in unchecked], 3)
     if partly := gaps.partly_passed(report):
@@ -97,7 +97,8 @@ def summary(report: Report, verbose: bool = False) -> str:
     ]
     sections |= gate_comment.sections(report)
     sections["This change"] = gate_comment.lead(report) + gate_comment.accept_lines(report)
-    blocks = [] if verbose else ["\n".join(_brief(report, known))]
+    sections = checkpoint.trust(report) | sections
+    blocks = ["\n".join(checkpoint.subject(report)), *([] if verbose else ["\n".join(_brief(report, known))])]
     blocks += [f"== {name} ==\n" + "\n".join(lines).rstrip() for name, lines in sections.items() if lines]
     closing = [*[_MORE] * (not verbose), wording.tally(report)] if report.results else []
     return printable("\n\n".join(filter(None, [*blocks, "\n".join([*closing, wording.verdict(report)])])))

@@ -14,10 +14,12 @@ from harness.space.rules import Draw, Hold, choice, draw
 from harness.space.scope import Schema, Scope
 from harness.space.spans import Span, between
 
+INPUT_SHAPE, WEIGHTS, DTYPE = "input_shape", "weights", "dtype_of_run"
+
 # Each value is a set of changes to the simplest case.
 _SETTINGS: dict[str, Draw] = {
     "loader": draw({}, {"loader": "boot"}, {ATTENTION: "sdpa"}),
-    "input_shape": draw(
+    INPUT_SHAPE: draw(
         {},
         {"batch": 4, "length": 4},
         between(6, 12, usual=8, make=lambda length: {"batch": 1, "length": length}),
@@ -46,7 +48,6 @@ _SETTINGS: dict[str, Draw] = {
 }
 
 HOOK_KNOBS = {"edit", "hook_flags"}
-WEIGHTS = "weights"
 _WEIGHT_SEEDS = 8
 
 
@@ -73,6 +74,10 @@ class Space:
         if "media" in schema.rules and not needs_media:
             settings["with_media"] = choice({}, {"media": True})
         self._settings = {name: _without(rule, impossible) for name, rule in settings.items() if name not in impossible}
+
+    def pin_dtype(self, dtype: str) -> None:
+        """Shrinking still shows whether a failure needs it."""
+        self._settings[DTYPE], self.pinned[DTYPE] = draw({}, {"dtype": dtype}), Choice(1)
 
     def without_settings(self) -> Space:
         self._settings = {}

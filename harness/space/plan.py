@@ -1,6 +1,5 @@
 """Which rows a profile runs. A design chooses each knob's class, and Hypothesis draws the value in that class."""
 
-import itertools
 import re
 import zlib
 from typing import get_args
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 from harness.core.options import Share
 from harness.space.covering import Classes, covering, rare_values, spread
 from harness.space.fields import HIDDEN_SIZE
-from harness.space.knobs import WEIGHTS, Space
+from harness.space.knobs import INPUT_SHAPE, WEIGHTS, Space
 from harness.space.rows import SIMPLEST, Choice, Row, steps_in
 from harness.space.rules import Draw, Theme
 from harness.space.strategies import coin_flips_below, examples, in_class, rows
@@ -44,6 +43,16 @@ def plan(space: Space, profile: str, run_seed: int) -> dict[Share, list[Row]]:
     some = pairs + extremes + plain
     more = planner.with_values(planner.all_pair_classes(designed), len(pairs)) + planner.random_rows()
     return {"few": pairs[:_SOME] + extremes + plain, "some": some, "all": some + more}
+
+
+def checkpoint_plan(space: Space) -> dict[Share, list[Row]]:
+    """Real weights are dear. Each input runs as a user would run it, and the first also as loaded from disk, with
+    gated hooks, edits in place and left padding."""
+    inputs = space.knobs.get(INPUT_SHAPE)
+    plain: list[Row] = [{}, *({INPUT_SHAPE: Choice(kind)} for kind in range(1, inputs.ordinary if inputs else 0))]
+    moved = {name: Choice(1) for name in ("loader", "hook_flags", "edit", "padding") if name in space.knobs}
+    rows = [row | space.pinned for row in (plain[0], moved, *plain[1:])]
+    return {"few": rows[:1], "some": rows, "all": rows}
 
 
 class _Planner:
@@ -110,7 +119,7 @@ class _Planner:
 
     def random_rows(self) -> list[Row]:
         drawn = examples(rows(self._knobs, coin_flips_below), _RANDOM_ROWS, self._seed)
-        return list(itertools.starmap(self.finished, zip(drawn, itertools.count(1))))
+        return [self.finished(row, number) for number, row in enumerate(drawn, 1)]
 
     def finished(self, row: Row, number: int) -> Row:
         """Every row but the first gets weights that depend on the run's seed."""

@@ -13,9 +13,10 @@ from harness.checking.edit_screen import (
 from harness.checking.hooks import by_kind, canonical_names, culprits, hooked_tensors, is_shut
 from harness.checking.meanings import meanings
 from harness.checking.meanings.place import Form
-from harness.core.outcomes import TOLERANCE, Outcome, without_layers
+from harness.core.outcomes import Outcome, without_layers
 from harness.models.inputs import InputKind
 from harness.models.specimen import Specimen
+from harness.models.tolerance import tolerance
 
 
 @claim(cases="some")
@@ -76,7 +77,7 @@ def _check_edits(specimen: Specimen, check: Check, targets: list[Target]) -> lis
     in_place = specimen.case.edit == "in_place"
     sound, unsound = [], set()
     for target, error in screened(specimen, targets, edit_gradients(specimen), in_place):
-        if error <= TOLERANCE and not _feeds_a_choice(target):
+        if error <= tolerance() and not _feeds_a_choice(target):
             outcome = check.passed(error)
         elif without_layers(target.name) in unsound or check.has_blamed(probes.edit_has_hfs_effect, target.name):
             continue  # An earlier layer, or the raw bridge, has the outcome.
@@ -128,7 +129,7 @@ def _check_together(specimen: Specimen, check: Check, sound: list[Target], unsou
 
 def _is_inert(specimen: Specimen, spec: dict[str, Any]) -> bool:
     effect = specimen.trace.gradient(spec["step"]).abs().max() * spec["size"]
-    return bool(effect < TOLERANCE * specimen.hf_logits.abs().max())
+    return bool(effect < tolerance() * specimen.hf_logits.abs().max())
 
 
 def _check_other_edit(specimen: Specimen, check: Check, target: Target) -> Outcome:
@@ -151,7 +152,7 @@ def _check_backward_hooks(specimen: Specimen, check: Check, targets: list[Target
     probe = probes.backward_hook_sees_hfs_gradient
     reached = [target for target in targets if target.place.node.is_trained]
     for target, error in screened(specimen, reached, backward_gradients(specimen)):
-        if error > TOLERANCE and not check.has_blamed(probe, target.name):
+        if error > tolerance() and not check.has_blamed(probe, target.name):
             check(probe, where=target.name, name=target.name, place=target.spec)
     predicts_next_token = specimen.head and not specimen.has_decoder and specimen.input_kind is InputKind.TOKENS
     first = next((target for target in targets if target.name == "blocks.0.hook_resid_post"), None)

@@ -34,7 +34,7 @@ def cfg_states_real_kind(bridge: Any, name: str, real: list[Any]) -> tuple[float
     return float(getattr(bridge.cfg, name) in real), 1.0
 
 
-@claim(needs=["builds"])
+@claim(needs=["builds"], takes_dtype=False)
 def test_config_values(specimen: Specimen, check: Check) -> None:
     """What cfg says of norms, MLPs, positions, attention, caps and experts is true of HF's model."""
     cfg = specimen.bridge.cfg

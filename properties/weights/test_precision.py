@@ -10,11 +10,9 @@ from harness.checking.claims import claim
 from harness.checking.half import half_dtype, half_specimen
 from harness.models.specimen import Specimen
 from harness.models.standalone import comparable, output
+from harness.models.tolerance import HALF_PRECISION_MARGIN
 
 Bounded = tuple[float, float]
-
-MARGIN = 4
-"""How many times HF's own error the bridge may have. Processing rounds every weight a second time."""
 
 
 def typical_error(values: Tensor, exact: Tensor) -> float:
@@ -31,7 +29,7 @@ def error_and_bound(
     exact = output(new_hf().float(), x.float() if x.is_floating_point() else x, widened).double()
     hfs_error = max(typical_error(hf_logits, exact), typical_error(exact.to(hf_logits.dtype), exact))
     error = typical_error(comparable(bridge, result.double()), comparable(bridge, exact))
-    return max(error, MARGIN * hfs_error), MARGIN * hfs_error
+    return max(error, HALF_PRECISION_MARGIN * hfs_error), HALF_PRECISION_MARGIN * hfs_error
 
 
 def output_is_as_close_as_hfs(
@@ -113,7 +111,7 @@ _ANALYSES = (
 )
 
 
-@claim(cases="few")
+@claim(cases="few", takes_dtype=False)
 def test_precision(specimen: Specimen, check: Check) -> None:
     """In bfloat16 and float16 the bridge and its analyses run wherever HF does, about as close to float32 as HF is."""
     half, dtype = half_specimen(specimen), half_dtype(specimen)

@@ -66,7 +66,7 @@ def factored_algebra_is_dense(bridge: Any, hf: Any, layers: Layers, name: str, r
             (circuit.unsqueeze(1).AB, dense[:, None]),
             (circuit.get_corner(2), dense[:2, :2, :2]),
             (circuit.norm(), dense.norm(dim=(-2, -1))),
-            (s, torch.linalg.svdvals(dense)[:, : s.shape[-1]]),
+            (s, torch.linalg.svdvals(dense.float())[:, : s.shape[-1]]),
             (u * s[:, None] @ v.mT, dense),
             (circuit.U @ circuit.collapse_l(), dense),
             (circuit.collapse_r() @ circuit.V.mT, dense),

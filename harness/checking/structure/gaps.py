@@ -58,7 +58,7 @@ def _is_stood_for(specimen: Specimen, path: str) -> bool:
         return True
     if any("Router" in type(hf.get_submodule(outer)).__name__ for outer in _ancestors(path) if outer in wrapped):
         return True
-    if any(n.function is specimen.eager_hf.get_submodule(path) for b in layout_of(specimen).blocks for n in b.neurons):
+    if any(n.function is specimen.exact_hf.get_submodule(path) for b in layout_of(specimen).blocks for n in b.neurons):
         return is_a(above[0], "MLPBridge")  # An activation with weights lies between hook_pre and hook_post.
     if any(count_experts(hf.get_submodule(part)) for part in [path, *_ancestors(path)]):
         return is_a(above[0], "MoEBridge")  # TL hooks what the routed experts compute together, not one by one.
@@ -79,7 +79,7 @@ def _is_cut_up(module: nn.Module, owner: Any, wrapping_hf: list[Any]) -> bool:
 
 def unread(specimen: Specimen, path: str) -> str | None:
     """An excuse for a table or a loose weight that HF passes over, such as one that only training uses."""
-    recording, module = layout_of(specimen).recording, specimen.eager_hf.get_submodule(path)
+    recording, module = layout_of(specimen).recording, specimen.exact_hf.get_submodule(path)
     is_table = isinstance(module, nn.Embedding)
     owner = path.rpartition(".")[0] if is_table else path
     owner_ran = any(call.path == owner for call in recording.calls)

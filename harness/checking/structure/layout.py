@@ -186,8 +186,8 @@ class Layout:
 def layout_of(specimen: Specimen) -> Layout:
     """With eager attention, so that the softmax shows."""
     tokens = torch.full((1, LENGTH), int(specimen.text[0, 0]))
-    x = specimen.x[:1] if specimen.x.is_floating_point() else tokens
-    return Layout(specimen.eager_hf, x, dict.fromkeys(specimen.text_kw, tokens))
+    x = specimen.x[:1].to(next(specimen.exact_hf.parameters())) if specimen.x.is_floating_point() else tokens
+    return Layout(specimen.exact_hf, x, dict.fromkeys(specimen.text_kw, tokens))
 
 
 def within(path: str, outer: str) -> bool:

@@ -1,0 +1,1 @@
+"""Silent mutants of TransformerLens, which measure what lenscheck cannot see."""

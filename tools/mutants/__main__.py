@@ -1,0 +1,102 @@
+"""How many silent mutants of TransformerLens does lenscheck catch?  python -m tools.mutants [--count N] [--seed N]"""
+
+import argparse
+import contextlib
+import gc
+import itertools
+import multiprocessing
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from harness.core.case import Case
+from harness.core.options import Options, add_options, add_workers
+from harness.engine.sandbox import quieten
+from harness.engine.tasks import session_for
+from tools.mutants import drawing, judges
+from tools.mutants.drawing import AREAS, Baseline, Silent
+from tools.mutants.mutating import Mutant, live_functions
+
+FAMILIES = (
+    "GPT2LMHeadModel",
+    "T5ForConditionalGeneration",
+    *(f"{name}ForCausalLM" for name in "Llama Gemma2 Granite GPTNeoX Bloom Phi3 Mixtral Mamba2".split()),
+)
+
+# Workers inherit these by forking.
+_baselines: list[Baseline] = []
+_old_complaints: set[str] = set()
+
+
+def _each(work: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
+    """In order, each in a fresh process, so that no mutant leaves anything behind for the next."""
+    with multiprocessing.get_context("fork").Pool(workers, maxtasksperchild=1) as pool:
+        yield from pool.imap(work, items)
+
+
+def _if_silent(candidate: tuple[Mutant, list[int]]) -> Silent | None:
+    return drawing.if_silent(candidate[0], [_baselines[index] for index in candidate[1]])
+
+
+def _complaints_without_mutant(judge: str, options: Options, case: Case) -> tuple[set[str], dict[bytes, Any]]:
+    return set(judges.JUDGES[judge](None, case, options)), judges.BASE_ANSWERS
+
+
+def _first_new_complaint(judge: str, options: Options, silent: Silent) -> str | None:
+    with contextlib.closing(judges.JUDGES[judge](silent.mutant, silent.case, options)) as complaints:
+        return next((complaint for complaint in complaints if complaint not in _old_complaints), None)
+
+
+def draw_silent(keys: list[str], count: int, seed: int, workers: int) -> list[Silent]:
+    """An equal share from each area. Where an area runs out, the later ones make up for it."""
+    _baselines[:] = itertools.chain(*_each(partial(drawing.baselines, seed=seed), keys, workers))
+    found: list[Silent] = []
+    for done, area in enumerate(AREAS):
+        share = (count - len(found)) // (len(AREAS) - done)
+        found += itertools.islice(filter(None, _each(_if_silent, drawing.candidates(area, _baselines, seed), workers)), share)
+    return found
+
+
+def judged(judge: str, mutants: list[Silent], options: Options, workers: int) -> Iterator[str | None]:
+    cases = {silent.case.architecture: silent.case for silent in mutants}.values()
+    for complaints, answers in list(_each(partial(_complaints_without_mutant, judge, options), cases, workers)):
+        _old_complaints.update(complaints)
+        judges.BASE_ANSWERS.update(answers)
+    return _each(partial(_first_new_complaint, judge, options), mutants, workers)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=200, help="silent mutants to draw (default: 200)")
+    parser.add_argument("--judge", action="append", choices=judges.JUDGES, help="default: run and adapter_coverage")
+    add_options(parser.add_argument, "arch", "seed", "profile")
+    add_workers(parser)
+    arguments = parser.parse_args()
+    given = Options.parsed(arguments)
+    options, say = Options(seed=given.seed, profile=given.profile), partial(print, file=sys.stdout, flush=True)
+    keys = session_for(Options(arch=given.arch or FAMILIES)).architectures.selected
+    quieten()
+    torch.set_num_threads(1)
+    for key in keys:  # So that whatever TL imports late is there to be mutated.
+        case = session_for(options).architectures.origin(key).space(0).case({}).model_copy(update={"loader": "boot"})
+        drawing.Trial(case, False, "forward").run()
+    live_functions()
+    gc.freeze()
+    mutants = draw_silent(keys, arguments.count, options.seed, arguments.workers)
+    areas = [drawing.area_of(silent.mutant.file) for silent in mutants]
+    for judge in arguments.judge or ["run", "adapter_coverage"]:
+        caught: Counter[str] = Counter()
+        for silent, area, complaint in zip(mutants, areas, judged(judge, mutants, options, arguments.workers), strict=True):
+            caught[area] += complaint is not None
+            verdict = f"caught by {complaint}" if complaint else f"SURVIVED on {silent.case.architecture}, {silent.result}"
+            say(f"{judge}: {silent.mutant}\n    {verdict}")
+        shares = ", ".join(f"{area} {caught[area]} of {total}" for area, total in Counter(areas).items())
+        say(f"{judge} catches {caught.total()} of {len(mutants)}: {shares}")
+
+
+if __name__ == "__main__":
+    main()
