@@ -14,10 +14,10 @@ from harness.engine.session import Session
 from harness.models.architectures import Architectures
 from harness.models.specimen import Specimen
 from harness.reports import terminal
-from harness.space.strategies import rows
 from harness.space.recipes import add_recipe
 from harness.space.rules import choice, draw, follow, hold, layers, size
 from harness.space.spans import between
+from harness.space.strategies import rows
 
 __all__ = [
     "Check",

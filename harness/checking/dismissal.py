@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -30,7 +30,11 @@ _ROUNDING_FACTOR = 10
 
 def evaluate(evaluator: Evaluator, case: Case, names: Sequence[str], scrutinise: bool) -> dict[str, Verdict]:
     """To `scrutinise` is to ask, at the cost of a few more models, whether a tie or rounding explains a failure."""
-    first = evaluator(case, names)
+    if scrutinise and len(names) > 1:  # A tie that one property meets must not excuse another.
+        return {name: evaluate(evaluator, case, [name], scrutinise)[name] for name in names}
+    watcher = _TieWatcher()
+    with watcher if scrutinise else contextlib.nullcontext():
+        first = evaluator(case, names, keep_answers=scrutinise)
     verdicts = first.verdicts
     failing = [name for name in names if verdicts[name].failures]
     if not failing or evaluator.fatal or first.specimen is None or not evaluator.origin.has_model:
@@ -46,7 +50,7 @@ def evaluate(evaluator: Evaluator, case: Case, names: Sequence[str], scrutinise:
                 dismissed = (Outcome(Kind.DISMISSED, reason),) if gone else ()
                 verdicts[name] = replace(verdict, outcomes=verdict.outcomes + dismissed)
     elif scrutinise:
-        verdicts |= {name: _Scrutiny(evaluator, case, name).of(verdicts[name]) for name in failing}
+        verdicts |= {name: _Scrutiny(evaluator, case, name, first, watcher.saw_tie).verdict() for name in failing}
     return verdicts
 
 
@@ -75,13 +79,14 @@ def _hf_contradicts_itself(specimen: Specimen) -> tuple[str, bool] | None:
 
 
 class _Scrutiny:
-    def __init__(self, evaluator: Evaluator, case: Case, name: str) -> None:
+    def __init__(self, evaluator: Evaluator, case: Case, name: str, first: Evaluation, saw_tie: bool) -> None:
         self._evaluator, self._case, self._name = evaluator, case, name
+        self._first, self._saw_tie = first, saw_tie
         self._reruns: dict[str, Evaluation] = {}
         self._roundings: dict[str, float] = {}
 
-    def of(self, verdict: Verdict) -> Verdict:
-        outcomes = []
+    def verdict(self) -> Verdict:
+        verdict, outcomes = self._first.verdicts[self._name], []
         for outcome in verdict.outcomes:
             reason = outcome.failure and self._explanation(outcome.failure)
             outcomes.append(Outcome(Kind.DISMISSED, reason) if reason else outcome)
@@ -90,8 +95,7 @@ class _Scrutiny:
     def _explanation(self, failure: Failure) -> str | None:
         if failure.error is None:
             return None
-        _, saw_tie = self._watched
-        if saw_tie and self._is_gone(failure, self._rerun(nudge=_NUDGE)):
+        if self._saw_tie and self._is_gone(failure, self._rerun(nudge=_NUDGE)):
             return "a top-k choice or a ReLU in HF is too close to call, and the failure goes when the weights move"
         if self._case.is_half and failure.error <= _ROUNDING_FACTOR * self._rounding(failure.probe, dtype="float32"):
             return "HF's own result moves about as far in float32"
@@ -104,7 +108,7 @@ class _Scrutiny:
     def _is_gone(self, failure: Failure, rerun: Evaluation) -> bool:
         """A rerun that crashes, or never gets as far as the comparison, says nothing against the failure."""
         verdict = rerun.verdicts[self._name]
-        before = {earlier.signature() for earlier in self._watched[0].verdicts[self._name].failures}
+        before = {earlier.signature() for earlier in self._first.verdicts[self._name].failures}
         return (
             verdict.ran
             and verdict.compared
@@ -112,14 +116,9 @@ class _Scrutiny:
             and all(other.signature() in before for other in verdict.failures)
         )
 
-    @cached_property
-    def _watched(self) -> tuple[Evaluation, bool]:
-        with _TieWatcher() as watcher:
-            return self._evaluator(self._case, [self._name], keep_answers=True), watcher.saw_tie
-
     def _rounding(self, probe: str, **change: Any) -> float:
         if (key := f"{probe} {change}") not in self._roundings:
-            self._roundings[key] = _hf_rounding(self._watched[0], self._rerun(**change), probe)
+            self._roundings[key] = _hf_rounding(self._first, self._rerun(**change), probe)
         return self._roundings[key]
 
     def _rerun(self, **change: Any) -> Evaluation:

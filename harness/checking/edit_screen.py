@@ -15,14 +15,13 @@ from harness.checking.edit_probes import Spec, compared_gradients, seen_by_backw
 from harness.checking.hook_values import best_reading
 from harness.checking.hooks import canonical_names, guilty_families
 from harness.checking.meanings.place import Form, Place, arranged
+from harness.core.outcomes import NEAR_MISS
 from harness.models.specimen import Specimen, once
 from harness.models.standalone import wave, weighted_sum
 from harness.models.tolerance import relative_error, tolerance
 from harness.models.trace import Node
 
 Gradients = dict[str, Tensor]
-
-_NEAR_MISS = 1e-2
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ def screened(
     Where HF is ill-conditioned, most hooks miss by a little at once. The worst of those stands for them all.
     """
     errors = [(target, _gradient_error(specimen, target, gradients.get(target.name), in_place)) for target in targets]
-    worst = max((error for _, error in errors if error < _NEAR_MISS), default=0.0)
+    worst = max((error for _, error in errors if error < NEAR_MISS), default=0.0)
     return [(target, error) for target, error in errors if not tolerance() < error < worst]
 
 

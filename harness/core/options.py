@@ -56,7 +56,11 @@ class Options:
         """What the run reads, and so must never write."""
         adapter_file = (self.adapter or "").rpartition(":")[0]
         models = [self.config, self.checkpoint, *(text.partition("=")[2] for text in self.remote_code)]
-        paths = [Path(name).expanduser() for name in (self.known, self.prompt_file, adapter_file, *self.plugin, *models) if name]
+        paths = [
+            Path(name).expanduser()
+            for name in (self.known, self.prompt_file, adapter_file, *self.plugin, *models)
+            if name
+        ]
         return [file for path in paths for file in (path, path / "config.json")]
 
     def prompts(self) -> list[str]:

@@ -12,6 +12,9 @@ from pydantic import BaseModel
 TOLERANCE = 1e-4
 """Largest accepted error, relative to the size of the compared terms. One rule for everything."""
 
+NEAR_MISS = 1e-2
+"""An error below this may be rounding, or the faint trace of another fault."""
+
 Status = Literal["passed", "failed", "known", "not_applicable", "unavailable", "error"]
 WORST_FIRST: tuple[Status, ...] = ("error", "failed", "known", "passed", "not_applicable", "unavailable")
 Mode = Literal["raw", "compat"]

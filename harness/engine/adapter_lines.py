@@ -20,7 +20,9 @@ Lines = dict[str, set[int]]
 class AdapterLines:
     def __init__(self, adapter: type, unexecuted: dict[str, list[int]] | None = None) -> None:
         """`unexecuted` is what earlier turns have left."""
-        own = [cls for cls in adapter.__mro__ if issubclass(cls, ArchitectureAdapter) and cls is not ArchitectureAdapter]
+        own = [
+            cls for cls in adapter.__mro__ if issubclass(cls, ArchitectureAdapter) and cls is not ArchitectureAdapter
+        ]
         # Line -> the names in the conditions around it. A class from a prompt has no source, and so no lines.
         self._guards: dict[str, dict[int, set[str]]] = {}
         self._spans: dict[str, dict[int, int]] = {}  # Any line of a statement -> its first.
@@ -58,7 +60,9 @@ class AdapterLines:
 
     def deciding_names(self) -> list[set[str]]:
         """For each line that has not run, the names in the conditions that lead to it."""
-        return [names for file, lines in self.unexecuted.items() for n in sorted(lines) if (names := self._guards[file][n])]
+        return [
+            names for file, lines in self.unexecuted.items() for n in sorted(lines) if (names := self._guards[file][n])
+        ]
 
 
 def _statements(body: list[ast.stmt], names: set[str]) -> Iterator[tuple[ast.stmt, set[str]]]:
@@ -74,7 +78,10 @@ def _statements(body: list[ast.stmt], names: set[str]) -> Iterator[tuple[ast.stm
         tested = _names(statement.test) if isinstance(statement, ast.If | ast.While) else set()
         guards = names.union(tested, *(sources.get(name, ()) for name in tested))
         blocks = [getattr(statement, part, []) for part in ("body", "orelse", "finalbody")]
-        for block in [*blocks, *(branch.body for part in ("handlers", "cases") for branch in getattr(statement, part, []))]:
+        for block in [
+            *blocks,
+            *(branch.body for part in ("handlers", "cases") for branch in getattr(statement, part, [])),
+        ]:
             yield from _statements(block, guards)
 
 

@@ -43,6 +43,23 @@ MEMORY_LIMIT = 2**30
 _NOTE_SIZE = 512
 
 
+class _Stopwatch:
+    """Leaves out the time in which a process only waits for a core, so that a busy machine gives no false hang."""
+
+    def __init__(self, process: psutil.Process) -> None:
+        self._process, self._seconds, self._last = process, 0.0, self._clocks(process)
+
+    @staticmethod
+    def _clocks(process: psutil.Process) -> tuple[float, float]:
+        return time.monotonic(), sum(process.cpu_times()[:2])
+
+    def seconds(self) -> float:
+        (wall, cpu), self._last = self._last, self._clocks(self._process)
+        is_runnable = self._process.status() == psutil.STATUS_RUNNING
+        self._seconds += self._last[1] - cpu if is_runnable else self._last[0] - wall
+        return self._seconds
+
+
 class Sandbox:
     def __init__(self, origin: Origin, claims: dict[str, Claim], refusals: Sequence[Refusal], timeout: float) -> None:
         self._origin, self._claims, self._refusals = origin, claims, refusals
@@ -84,11 +101,11 @@ class Sandbox:
             self._stop()  # What earlier cases left behind must not count against this one.
         child = self._child or self._start()
         self._connection.send(request)
-        note, since = self._note[:], time.monotonic()
+        note, watch = self._note[:], _Stopwatch(child)
         while not self._connection.poll(0.05):
             if self._note[:] != note:
-                note, since = self._note[:], time.monotonic()
-            if time.monotonic() - since > self._timeout:
+                note, watch = self._note[:], _Stopwatch(child)
+            if watch.seconds() > self._timeout:
                 self._stop()
                 return "hung"
             if self._origin.has_drawn_weights and child.memory_info().rss > self._memory_ceiling:
@@ -139,7 +156,7 @@ class Sandbox:
         quieten()
         torch.set_num_threads(1)
         # oneDNN compiles a kernel for each new shape, which tiny models never repay.
-        with torch.backends.mkldnn.flags(enabled=False), contextlib.suppress(EOFError):
+        with torch.backends.mkldnn.flags(enabled=not self._origin.has_drawn_weights), contextlib.suppress(EOFError):
             while True:
                 case, names, scrutinise, fatal = connection.recv()
                 evaluator = Evaluator(self._origin, self._claims, self._refusals, fatal, self._announce)

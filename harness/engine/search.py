@@ -10,7 +10,7 @@ from enum import Enum
 from functools import partial
 
 from harness.core.case import Case
-from harness.core.outcomes import Failure, Kind, Verdict
+from harness.core.outcomes import NEAR_MISS, Failure, Kind, Outcome, Verdict
 from harness.engine.driver import Ask, Asking
 from harness.engine.shrinking import Shrinker, least_row, without_triggers
 from harness.engine.tally import Tally
@@ -19,7 +19,6 @@ from harness.space.knobs import HOOK_KNOBS, Space
 from harness.space.rows import Row, reaches
 
 _DETOURS = 4
-_NEAR_MISS = 1e-2
 
 
 class Standing(Enum):
@@ -75,7 +74,8 @@ class Search:
             trigger = (yield from self._explain(row, case, outcome.failure)) if outcome.failure else {}
             if trigger is None and outcome.failure:
                 scrutinised = yield Ask(case, outcome.failure.property, scrutinise=True)
-                outcomes += [other for other in scrutinised.outcomes if other.kind is Kind.DISMISSED]
+                dismissals = [other for other in scrutinised.outcomes if other.kind is Kind.DISMISSED]
+                outcomes += dismissals or [Outcome(Kind.DISMISSED, "it does not recur on a fresh copy of the model")]
             else:
                 outcomes.append(outcome)
                 # A known wrong value leaves the case's other comparisons standing, so one detour around it is enough.
@@ -97,7 +97,7 @@ class Search:
         shrunk: Shrunk | None
         if standing is Standing.KNOWN:
             shrunk = yield from self._recognise(row, case, failure)
-        elif (case.is_half or (failure.error or 1.0) < _NEAR_MISS) and not (yield from self._confirm([(row, failure)])):
+        elif (case.is_half or (failure.error or 1.0) < NEAR_MISS) and not (yield from self._confirm([(row, failure)])):
             return None  # Rounding has no trigger, so shrinking it would be wasted.
         else:
             guesses = [{name: row[name] for name in k.trigger} for k in alike if k.trigger.keys() <= row.keys()]

@@ -38,7 +38,9 @@ class Steering:
         """Without end. A short turn reaches only the first rows, so the plan is shuffled."""
         takers = [names for _, names in planned]
         fruitful: Row = {}  # The last row that ran new lines. What lies behind one condition may need another.
-        fresh = ((self._draw(rows(self._knobs, coin_flips_below)), self._random.choice(takers)) for _ in itertools.count())
+        fresh = (
+            (self._draw(rows(self._knobs, coin_flips_below)), self._random.choice(takers)) for _ in itertools.count()
+        )
         for usual in itertools.chain(self._random.sample(planned, len(planned)), fresh) if planned else ():
             for row, names in [usual, *self._aimed(fruitful, takers)]:
                 before = self._lines.count()

@@ -13,7 +13,7 @@ from harness.core.case import Case, Frozen
 from harness.core.conditions import Clause, Conditional, matches_any
 from harness.core.files import parse_toml, read_model
 from harness.core.options import Options
-from harness.core.outcomes import TOLERANCE, Failure, without_layers
+from harness.core.outcomes import NEAR_MISS, TOLERANCE, Failure, without_layers
 from harness.core.refusals import Refusal, packaged_refusals
 
 PACKAGED = Path(__file__).parent.with_name("known_findings.toml")
@@ -64,7 +64,21 @@ class Entry(Conditional):
         )
 
     def covers(self, case: Case, failure: Failure) -> bool:
-        return self.resembles(case, failure) and self._has_the_size(case, failure) and self._has_the_answer(failure)
+        if not self.resembles(case, failure):
+            return self._leaves_trace(case, failure)
+        return self._has_the_size(case, failure) and self._has_the_answer(failure)
+
+    def _leaves_trace(self, case: Case, failure: Failure) -> bool:
+        """A bug in the forward pass blocks every other property on its cases. Now and then it moves the output by just
+        under the tolerance, and a gradient or an inner tensor by just over it."""
+        outputs = {"hf_parity", "compat_invariance"} if failure.mode == "compat" else {"hf_parity"}
+        return (
+            bool(outputs & {*self.properties} and (self.when or self.unless))
+            and any(symptom.endswith("wrong values") for symptom in self.symptoms)
+            and failure.property not in outputs
+            and (failure.error or 1.0) < NEAR_MISS
+            and self.expects(case, failure.mode, failure.adapter)
+        )
 
     def _has_the_size(self, case: Case, failure: Failure) -> bool:
         if not self.wrong_by or failure.error is None or case.is_half:  # Its witness in float32 is measured.
@@ -99,12 +113,13 @@ class Ledger(Frozen):
         return packaged_refusals() + self.refusal
 
     def entry_for(self, case: Case, failure: Failure) -> str | None:
-        return next((entry.bug for entry in self.finding if entry.covers(case, failure)), None)
+        entry = self.lookalike(case, failure)
+        return entry.bug if entry and entry.covers(case, failure) else None
 
     def lookalike(self, case: Case, failure: Failure) -> Entry | None:
         """The entry that covers the failure, or else one that would but for the numbers."""
         alike = [entry for entry in self.finding if entry.resembles(case, failure)]
-        return next((entry for entry in alike if entry.covers(case, failure)), alike[0] if alike else None)
+        return next((entry for entry in alike or self.finding if entry.covers(case, failure)), next(iter(alike), None))
 
 
 def read_ledger(path: Path) -> Ledger:

@@ -20,6 +20,8 @@ from harness.space.scope import Schema
 MAX_PROMPT_TOKENS = 256
 """Every tensor of the pass is kept, several times over."""
 
+_SHORT_PROMPT = 5  # The properties about TL's shared code make hundreds of passes, so they take a prompt's beginning.
+
 
 class Checkpoint(ModelOrigin):
     """Only the inputs and the bridge's options are drawn."""
@@ -44,18 +46,23 @@ class Checkpoint(ModelOrigin):
         if self.main_input != "input_ids":
             raise UsageError(f"{self._location} reads {self.main_input}, not text; leave out the prompts")
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self._location, trust_remote_code=self.is_custom_code)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self._location, trust_remote_code=self.is_custom_code
+            )
         except Exception as error:  # Each kind of tokenizer has errors of its own.
             raise UsageError(f"a prompt needs the tokenizer of {self._location}: {one_line(error)}") from error
         room_to_generate = 4
         context = getattr(config.get_text_config(), "max_position_embeddings", None) or 2 * MAX_PROMPT_TOKENS
-        most, cases = min(MAX_PROMPT_TOKENS, context - room_to_generate), []
+        most = min(MAX_PROMPT_TOKENS, context - room_to_generate)
+        cases: list[dict[str, Any]] = []
         for prompt in self._prompts:
             tokens = tokenizer(prompt, verbose=False)["input_ids"]
             if not 0 < len(tokens) <= most:
                 raise UsageError(f"the prompt {prompt[:40]!r} has {len(tokens)} tokens; give one of 1 to {most}")
             cases.append({"prompt": prompt, "tokens": tokens, "batch": 1, "length": len(tokens)})
-        return draw(cases[0], rare=cases[1:])
+        beginning = cases[0]["tokens"][:_SHORT_PROMPT]
+        simplest = {"prompt": tokenizer.decode(beginning), "tokens": beginning, "batch": 1, "length": len(beginning)}
+        return draw(simplest, rare=[case for case in cases if case["tokens"] != beginning])
 
     def _first_steps(self, case: Case) -> list[Step]:
         options = {"attn_implementation": case.attention, "dtype": "float32"} | expert_kernel(case)

@@ -70,8 +70,12 @@ class ModelOrigin(Origin):
     def config_step(self, case: Case) -> Step:
         # None is left in: it also stands for a field whose default is made by a factory, or is missing.
         needed = {k: v for k, v in case.config.items() if v is None or self._defaults.get(k) != repr(v)}
-        needed |= {"architectures": [self.key], "attn_implementation": needed.pop(ATTENTION, "eager")}
-        return Step("config", self._classes[0], **copy.deepcopy(needed), **expert_kernel(case))
+        needed = copy.deepcopy(needed) | {"architectures": [self.key]}
+        kernel = needed.pop(ATTENTION, "eager")
+        parts = {name: needed[name] for name in getattr(self.config_class, "sub_configs", ()) if needed.get(name)}
+        kernels = {name: part.pop(ATTENTION, kernel) for name, part in parts.items()}  # A tower may have its own.
+        kernel = {"": kernel, **kernels} if {*kernels.values()} - {kernel} else kernel
+        return Step("config", self._classes[0], **needed, attn_implementation=kernel, **expert_kernel(case))
 
     def _first_steps(self, case: Case) -> list[Step]:
         return [self.config_step(case), Step("hf", building.drawn_model, self._classes[1], seed=case.weight_seed)]

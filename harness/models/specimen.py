@@ -20,6 +20,7 @@ from harness.core.errors import RejectedError
 from harness.core.outcomes import Mode
 from harness.models import building, standalone
 from harness.models.inputs import inputs_for
+from harness.models.limits import MAX_PARAMETERS
 from harness.models.listening import listening
 from harness.models.origins import AdapterOnly, ModelOrigin, Origin
 from harness.models.pristine import PATCHED_EARLIER, Patches
@@ -53,6 +54,7 @@ class Specimen:
         """Wrapping changes the model in place, so everything HF has to say is recorded first."""
         model = self._first_model()
         self.has_decoder = bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+        self.is_large = sum(weight.numel() for weight in model.parameters()) > MAX_PARAMETERS  # Only a checkpoint is.
         head = self._models.head_of(model)
         self.head: str | None = next((path for path, module in model.named_modules() if module is head), None)
         vocab = head.weight.shape[0] if self.head else 16

@@ -13,7 +13,7 @@ from harness.core.results import Coverage, Report, Result
 from harness.findings.causes import Cause, by_finding, causes_of, harm
 from harness.findings.known_bugs import is_shared, touches
 from harness.findings.symptoms import is_yes_or_no, listed
-from harness.reports import gaps, wording
+from harness.reports import checkpoint, gaps, wording
 
 _LOOKS = {
     "failed": ("✗", "new bug"),
@@ -130,6 +130,8 @@ def render(report: Report) -> str:
         causes=causes,
         groups=groups,
         change={"Why these architectures": wording.selection(report.gate)} if report.gate else {},
+        subject=checkpoint.subject(report),
+        trust=checkpoint.trust(report),
         looks=_LOOKS,
         statuses=WORST_FIRST,
         data=_data(report, causes, groups),

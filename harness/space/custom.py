@@ -12,7 +12,9 @@ from harness.space.recipes import recipe_for
 from harness.space.rules import Rule, follow, hold
 from harness.space.scope import Schema
 
-_METADATA = re.compile(r"_\w*|auto_map|architectures|model_type|(torch_)?dtype|transformers_version|\w*implementation\w*")
+_METADATA = re.compile(
+    r"_\w*|auto_map|architectures|model_type|(torch_)?dtype|transformers_version|\w*implementation\w*"
+)
 _CONTEXT = re.compile(r"\w*(length|len|positions|block_size|ctx)")
 _RELEASED = "the value in the code's own config.json"
 

@@ -187,7 +187,9 @@ def group_rule(rules: dict[str, Rule]) -> dict[str, Rule]:
     """The knob for large groups of query heads, unless a recipe has its own rule for a size that follows from it."""
     if not all(any(rule is _BY_NAME[role] for rule in rules.values()) for role in (HIDDEN, HEADS, KV_HEADS)):
         return {}
-    return {"group_size": choice(0, extreme={"small": between(2, 7, unit=_GROUP), "large": between(2, 16, unit=_GROUP)})}
+    return {
+        "group_size": choice(0, extreme={"small": between(2, 7, unit=_GROUP), "large": between(2, 16, unit=_GROUP)})
+    }
 
 
 def rule_for(field: Field) -> Rule | None:

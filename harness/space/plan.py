@@ -90,7 +90,9 @@ class _Planner:
 
     def with_values(self, designed: list[Classes], first_number: int = 0) -> list[Row]:
         def values(classes: Classes) -> st.SearchStrategy[Row]:
-            moved = {name: in_class(self._knobs[name], kind, coin_flips_below) for name, kind in classes.items() if kind}
+            moved = {
+                name: in_class(self._knobs[name], kind, coin_flips_below) for name, kind in classes.items() if kind
+            }
             return st.tuples(*moved.values()).map(lambda choices: dict(zip(moved, choices, strict=True)))
 
         drawn: list[Row] = []

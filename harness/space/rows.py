@@ -29,4 +29,6 @@ def steps_in(knob: Draw, kind: int) -> int:
 
 def reaches(row: Row, trigger: Row) -> bool:
     """Whether the row makes each of the trigger's choices, or one further along the same range."""
-    return all(name in row and row[name].kind == kind and row[name].step >= step for name, (kind, step) in trigger.items())
+    return all(
+        name in row and row[name].kind == kind and row[name].step >= step for name, (kind, step) in trigger.items()
+    )

@@ -88,7 +88,9 @@ class Scope:
     def __init__(self, schema: Schema, row: Row, prompt_length: int = 0, parent: Scope | None = None) -> None:
         self._schema, self._row, self.prompt_length, self.parent = schema, row, prompt_length, parent
         self.root: Scope = parent.root if parent else self
-        self._values: dict[str, Any] = {name: Scope(sub, row, prompt_length, self) for name, sub in schema.children.items()}
+        self._values: dict[str, Any] = {
+            name: Scope(sub, row, prompt_length, self) for name, sub in schema.children.items()
+        }
 
     @property
     def text(self) -> Any:

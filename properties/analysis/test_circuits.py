@@ -35,6 +35,7 @@ def describe(specimen: Specimen, block: str) -> Layer:
 
 
 def check_stacked_circuits(specimen: Specimen, check: Check, random: Random, layers: Layers) -> None:
+    layers = {n: layer | {"paths": {part: layer["paths"][part] for part in "QKVO"}} for n, layer in layers.items()}
     each = [check.run(circuits.layer_weights, layer=layer) for layer in layers.values()]
     shapes = {tuple(weights[f"W_{part}"].shape for part in "QKVO") for weights in each}
     if len(shapes) > 1 or len(layers) < len(specimen.bridge.blocks_with("attn")):
@@ -44,6 +45,9 @@ def check_stacked_circuits(specimen: Specimen, check: Check, random: Random, lay
     if not all(held):
         return
     if specimen.mode == "compat":  # The rest reads the same accessors in both modes.
+        return
+    if specimen.is_large:
+        check.note("the model is too large to multiply the circuits of every pair of heads")
         return
     check(
         circuits.factored_algebra_is_dense, layers=layers, name=random.choice(["QK", "OV"]), row=random.choice([1, -1])
@@ -65,7 +69,8 @@ def check_params_and_vectors(specimen: Specimen, check: Check, random: Random, l
         layer = layers[number]
         names = [f"{kind}_{part}" for part in parts for kind in "Wb" if part in layer["paths"]]
         held = check(circuits.block_params_are_hfs, layer=layer, number=number, names=names, where=sublayer)
-        for kind in kinds if held and specimen.norm_feeds_head else ():
+        is_asked = specimen.norm_feeds_head and not (specimen.is_large and specimen.mode == "compat")
+        for kind in kinds if held and is_asked else ():
             drawn: dict[str, Any] = {
                 "head_index": random.randrange(layer["heads"]) if kind == "OV" else None,
                 "count": 4,

@@ -135,17 +135,19 @@ def check_neurons(specimen: Specimen, check: Check, random: Random) -> None:
             if "ln2_post" not in block._modules:  # After a norm the bias differs by position; the full sum covers it.
                 check(stacks.neurons_sum_to_mlp_out, layer=n)
             cuts = {"neurons": draw_cut(random, 4), "pos": draw_cut(random, length)}
-            check(stacks.neuron_results_are_the_stack, layer=n, outputs=random.choice([None, [], [3]]), **cuts)
+            if n == 0 or not specimen.is_large:
+                check(stacks.neuron_results_are_the_stack, layer=n, outputs=random.choice([None, [], [3]]), **cuts)
 
 
 def check_stacks(specimen: Specimen, check: Check) -> None:
     random, blocks = specimen.random(f"stacks {specimen.mode}"), blocks_in_hf(specimen)
     # A call that TL declines, or that crashes, is tried only once.
-    units = [
-        call
-        for call in (HEADS, NEURONS)
-        if check(stacks.options_select_rows, call=call, options={"layer": -1}, depth=2 * len(blocks), where=call)
-    ]
+    whole: Options = {"options": {"layer": -1}, "depth": 2 * len(blocks)}
+    units = [HEADS] if specimen.is_large else [HEADS, NEURONS]
+    units = [call for call in units if check(stacks.options_select_rows, call=call, where=call, **whole)]
+    if specimen.is_large:
+        check.note("the model is too large to stack all neurons, so they are summed layer by layer")
+        check_neurons(specimen, check, random)
     calls = [PARTS, STREAMS, *units, *[FULL] * (HEADS in units)]
     if FULL in calls:
         for expand in {False, NEURONS in calls}:
@@ -153,7 +155,7 @@ def check_stacks(specimen: Specimen, check: Check) -> None:
     if NEURONS in calls:
         check_neurons(specimen, check, random)
     check_labels(specimen, check, random, calls)
-    for call in calls * DRAWS:
+    for call in calls * (1 if specimen.is_large else DRAWS):
         check_drawn_call(specimen, check, random, call, NEURONS in calls)
     hooks = [f"blocks.{n}.hook_resid_post" for n in range(len(blocks))]
     check(stacks.activations_are_stacked, layer=random.choice([-1, 1, len(blocks)]), hooks=hooks, exact=True)

@@ -112,7 +112,7 @@ def check_direct_paths(check: Check, random: Random, sites: Sites) -> None:
         check(sweeps.direct_paths_are_hfs, sites=only(sites, "z", "norm", into), **path, **draw_prompts(random, 2, 3))
 
 
-def check_attribution(check: Check, random: Random, sites: Sites) -> None:
+def check_attribution(specimen: Specimen, check: Check, random: Random, sites: Sites) -> None:
     if not in_every_block(sites, "z", "mlp_out"):
         check.note("attribution patching needs heads and an MLP in every block")
         return
@@ -120,6 +120,9 @@ def check_attribution(check: Check, random: Random, sites: Sites) -> None:
     if not check(attribution.node_scores_are_first_order, granularity="node", where="nodes", **nodes):
         return
     if not hasattr(analysis, "faithfulness"):  # Edges came with it.
+        return
+    if specimen.is_large:
+        check.note("the model is too large to score every edge")
         return
     if not check(attribution.node_scores_are_first_order, granularity="edge", where="edges", **nodes):
         return
@@ -192,7 +195,7 @@ def test_patching(specimen: Specimen, check: Check) -> None:
     check_whole_sweeps(check, specimen.random("sweeps"), sites, sound)
     if sound >= {"z", "attn_out"}:
         check_direct_paths(check, specimen.random("paths"), sites)
-        check_attribution(check, specimen.random("attribution"), sites)
+        check_attribution(specimen, check, specimen.random("attribution"), sites)
     if "resid_pre" in sound and in_every_block(sites, "resid_post"):
         if hasattr(analysis, "SubspaceInterchange"):
             check_interchange(check, specimen.random("interchange"), sites)

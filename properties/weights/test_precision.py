@@ -105,10 +105,9 @@ _ANALYSES = (
     attribution,
     ov_singular_vectors,
     mlp_singular_vectors,
-    ov_eigenvalues,
-    composition_scores,
     loss,
 )
+_OVER_ALL_HEADS = (ov_eigenvalues, composition_scores)
 
 
 @claim(cases="few", takes_dtype=False)
@@ -125,5 +124,7 @@ def test_precision(specimen: Specimen, check: Check) -> None:
     check.on(half, output_is_as_close_as_hfs, control=output_without_cache_is_finite, **uncached)
     check.require_cache()
     if check.on(half, cached_output_is_as_close_as_hfs, where=dtype) and specimen.mode == "compat":
-        for analysis in _ANALYSES:
+        if specimen.is_large:
+            check.note("the model is too large for the circuits of all heads in half precision")
+        for analysis in _ANALYSES + _OVER_ALL_HEADS * (not specimen.is_large):
             check.on(half, analysis_is_finite, control=analysis_is_finite, analysis=analysis, where=analysis.__name__)

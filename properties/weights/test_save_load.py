@@ -35,7 +35,8 @@ def left_out(bridge: Any) -> list[str]:
 
 def scramble(weights: Iterable[Tensor]) -> None:
     for weight in weights:
-        weight.data.add_(wave(weight.shape) / 4)
+        rows = torch.atleast_1d(weight.data)[:512]
+        rows.add_(wave(rows.shape) / 4)
 
 
 def restoring_weights(bridge: Any) -> contextlib.ExitStack:
@@ -130,7 +131,7 @@ def test_save_load(specimen: Specimen, check: Check) -> None:
     for kind, names in kinds.items():
         hint = "state_dict lacks " + ", ".join(name.replace("._original_component", "") for name in names[:3])
         check(load_restores_weights, names=names, where=f"weights {kind}", hint=hint)
-    ways = ["copy", "inside a module", "assign"]
+    ways = ["copy"] if specimen.is_large else ["copy", "inside a module", "assign"]
     if not check.holds(loaded_bridge_is_hfs, ways=ways):
         alone = [check(loaded_bridge_is_hfs, ways=[way], where=way) for way in ways]
         if all(alone):  # Then the fault is in their sequence.

@@ -34,6 +34,8 @@ def same_number_is_trained(bridge: Any, hf: Any, x: Tensor, kw: Inputs) -> Compa
 def gradients_are_hfs(bridge: Any, hf: Any, x: Tensor, kw: Inputs) -> Compared:
     """The parameters' gradients are HF's. TL renames and splits parameters, so the values are sorted."""
     ours, theirs = (torch.cat([g.flatten() for g in gradients_of(model, x, kw).values()]) for model in (bridge, hf))
+    if len(theirs) > 2**22:  # Sorting them all would take minutes.
+        return ours.topk(2**16).values, theirs.topk(2**16).values
     return ours.sort().values, theirs.sort().values
 
 

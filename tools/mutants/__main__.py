@@ -24,7 +24,7 @@ from tools.mutants.mutating import Mutant, live_functions
 FAMILIES = (
     "GPT2LMHeadModel",
     "T5ForConditionalGeneration",
-    *(f"{name}ForCausalLM" for name in "Llama Gemma2 Granite GPTNeoX Bloom Phi3 Mixtral Mamba2".split()),
+    *(f"{name}ForCausalLM" for name in ["Llama", "Gemma2", "Granite", "GPTNeoX", "Bloom", "Phi3", "Mixtral", "Mamba2"]),
 )
 
 # Workers inherit these by forking.
@@ -57,7 +57,9 @@ def draw_silent(keys: list[str], count: int, seed: int, workers: int) -> list[Si
     found: list[Silent] = []
     for done, area in enumerate(AREAS):
         share = (count - len(found)) // (len(AREAS) - done)
-        found += itertools.islice(filter(None, _each(_if_silent, drawing.candidates(area, _baselines, seed), workers)), share)
+        found += itertools.islice(
+            filter(None, _each(_if_silent, drawing.candidates(area, _baselines, seed), workers)), share
+        )
     return found
 
 
@@ -90,9 +92,13 @@ def main() -> None:
     areas = [drawing.area_of(silent.mutant.file) for silent in mutants]
     for judge in arguments.judge or ["run", "adapter_coverage"]:
         caught: Counter[str] = Counter()
-        for silent, area, complaint in zip(mutants, areas, judged(judge, mutants, options, arguments.workers), strict=True):
+        for silent, area, complaint in zip(
+            mutants, areas, judged(judge, mutants, options, arguments.workers), strict=True
+        ):
             caught[area] += complaint is not None
-            verdict = f"caught by {complaint}" if complaint else f"SURVIVED on {silent.case.architecture}, {silent.result}"
+            verdict = (
+                f"caught by {complaint}" if complaint else f"SURVIVED on {silent.case.architecture}, {silent.result}"
+            )
             say(f"{judge}: {silent.mutant}\n    {verdict}")
         shares = ", ".join(f"{area} {caught[area]} of {total}" for area, total in Counter(areas).items())
         say(f"{judge} catches {caught.total()} of {len(mutants)}: {shares}")

@@ -71,7 +71,9 @@ def gate(mutant: Mutant | None, case: Case, options: Options) -> Complaints:
     if mutant and case.architecture not in _selected(mutant, options):
         return
     for profile in dict.fromkeys(["smoke", options.profile if mutant else "smoke"]):  # The cheaper one first.
-        steps = Examiner(dataclasses.replace(options, profile=profile), Gate(base="", head="")).examine(case.architecture)
+        steps = Examiner(dataclasses.replace(options, profile=profile), Gate(base="", head="")).examine(
+            case.architecture
+        )
         try:
             jobs = next(steps)
             while True:

@@ -137,9 +137,7 @@ def generation(bridge: Any, kw: dict[str, Any]) -> Calls:
     yield "text", lambda: generate(TEXTS, do_sample=False)
 
 
-SECTIONS = {
-    section.__name__: section for section in (forward, hooks, weights, stacks, readouts, patches, generation)
-}
+SECTIONS = {section.__name__: section for section in (forward, hooks, weights, stacks, readouts, patches, generation)}
 
 
 @dataclasses.dataclass(frozen=True)

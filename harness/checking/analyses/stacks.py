@@ -30,10 +30,14 @@ def labelled(cache: Any, call: str, options: Options) -> tuple[Tensor, list[str]
     return getattr(own_copy(cache), call)(**options, return_labels=True)
 
 
+def places_of(labels: list[str], among: list[str]) -> list[int]:
+    places = {label: place for place, label in enumerate(among)}
+    return [places.get(label, -1) for label in labels]
+
+
 def numbered(labels: list[str], right: list[str]) -> Compared:
     """Labels as their places in the right list, counted from one, and that list's own."""
-    places = [right.index(label) + 1.0 if label in right else 0.0 for label in labels]
-    return torch.tensor(places), torch.arange(len(right)) + 1.0
+    return torch.tensor(places_of(labels, right)) + 1.0, torch.arange(len(right)) + 1.0
 
 
 def rows_sum_to_stream(
@@ -65,7 +69,7 @@ def rows_are_hfs_units(
     if prefix.endswith("H"):
         (cache := own_copy(cache)).compute_head_results()
     rows, labels = labelled(cache, call, {"layer": -1})
-    rows = rows[[labels.index(f"{prefix}{n}") for n in range(sum(label.startswith(prefix) for label in labels))]]
+    rows = rows[places_of([f"{prefix}{n}" for n in range(sum(label.startswith(prefix) for label in labels))], labels)]
     (active,) = values_at(hf, x, kw, [(projection, "input")])
     weight = weight_and_bias(hf.get_submodule(projection))[0].unflatten(0, (len(rows), -1))
     units = torch.einsum("bpue,ued->ubpd", active.reshape(*rows.shape[1:3], len(rows), -1), weight)
@@ -118,7 +122,7 @@ def options_select_rows(cache: Any, call: str, options: Options, depth: int) -> 
     for given in lists:
         if given != wanted + rest:
             return numbered(given, wanted + rest)
-    return rows[: len(rows) - len(rest)], whole[[names.index(name) for name in wanted]]
+    return rows[: len(rows) - len(rest)], whole[places_of(wanted, names)]
 
 
 def through_norm(rows: Tensor, stream: Tensor, norm: Any) -> Tensor:

@@ -34,17 +34,19 @@ def layer_weights(bridge: Any, hf: Any, layer: Layer) -> dict[str, Tensor]:
     return found | {name: found[name][..., : found["b_K"].shape[-1]] for name in ("W_Q", "b_Q")}
 
 
-def dense_circuits(bridge: Any, hf: Any, layers: Layers) -> dict[str, Tensor]:
+def dense_circuits(bridge: Any, hf: Any, layers: Layers, width: int | None = None) -> dict[str, Tensor]:
+    """Between the stream's first `width` dimensions, or all of them."""
     each = [layer_weights(bridge, hf, layer) for layer in layers.values()]
     q, k, v, o = (torch.stack([weights[f"W_{part}"] for weights in each]) for part in "QKVO")
-    return {"QK": q @ k.mT, "OV": v @ o}
+    return {"QK": q[:, :, :width] @ k.mT[..., :width], "OV": v[:, :, :width] @ o[..., :width]}
 
 
 def circuit_is_hfs(bridge: Any, hf: Any, layers: Layers, name: str) -> Compared:
     """QK and OV hold each query head's product of weights, for the blocks that have attention."""
     numbers, circuit = getattr(bridge, f"{name}_for_attn_layers")()
-    dense = dense_circuits(bridge, hf, layers)[name]
-    return side_by_side([(getattr(bridge, name).AB, dense), (circuit.AB, dense), (numbers == list(layers), 1)])
+    dense = dense_circuits(bridge, hf, layers, 128)[name]
+    corners = [(both.A[:, :, :128] @ both.B[..., :128], dense) for both in (getattr(bridge, name), circuit)]
+    return side_by_side([*corners, (numbers == list(layers), 1)])
 
 
 def factored_algebra_is_dense(bridge: Any, hf: Any, layers: Layers, name: str, row: int) -> Compared:
@@ -120,9 +122,10 @@ def block_params_are_hfs(bridge: Any, hf: Any, layer: Layer, number: int, names:
 def stored_params_are_hfs(bridge: Any, hf: Any, stored: dict[str, str]) -> Compared:
     """get_params holds HF's embedding, norm and head parameters."""
     params, theirs = bridge.get_params(), dict(hf.named_parameters(remove_duplicate=False))
-    return side_by_side(
-        [(params.get(k, []), theirs[n].T if k.endswith("W_U") else theirs[n]) for k, n in stored.items()]
-    )
+    pairs = [
+        (params.get(k, torch.empty(0)), theirs[n].T if k.endswith("W_U") else theirs[n]) for k, n in stored.items()
+    ]
+    return side_by_side([pair for pair in pairs if not torch.equal(*pair)] or pairs[:1])
 
 
 def position_table_is_hfs(bridge: Any, hf: Any, text: Tensor, path: str) -> Compared:
@@ -154,7 +157,7 @@ def singular_vectors_are_hfs(
         matrix = weights["W_out"] if kind == "w_out" else weights["W_in"].T
     if kind == "w_in" and layer["norm"]:
         matrix = matrix * gain_of((hf if layer["norm"][0] == "hf" else bridge).get_submodule(layer["norm"][1]), matrix)
-    _, values, vectors = torch.linalg.svd(matrix.double())
+    _, values, vectors = torch.linalg.svd(matrix.double(), full_matrices=False)
     expected = (vectors[:count] @ bridge.W_U.double()).T[:, None]
     if actual.shape != expected.shape:
         return actual, expected

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from harness.core.case import Media
+from harness.core.case import ATTENTION, Media
 from harness.space.attention import rotary_pairs
-from harness.space.fields import IMAGE, MEDIA_END, MEDIA_START
+from harness.space.fields import AUDIO, FIRST_TEXT_TOKEN, IMAGE, MEDIA_END, MEDIA_START
 from harness.space.rules import choice, draw, follow, hold, layers, size
 
 
@@ -67,6 +67,39 @@ def _positioned_patches(c: Any, batch: int) -> Media:
     )
 
 
+def _with_sound(image: Media, batch: int, frames: int) -> Media:
+    """The image, then a clip that becomes two tokens."""
+    return Media(
+        noise=image.noise | {"input_features": [batch, frames, 8]},
+        exact=image.exact | {"input_features_mask": [[True] * frames] * batch},
+        prompt=[*image.prompt, AUDIO, AUDIO],
+        token_types=image.token_types,
+    )
+
+
+def _gemma4_media(c: Any, batch: int) -> Media:
+    has_tower = c.audio_config.get("audio_embed_dim") is None
+    return _with_sound(_positioned_patches(c, batch), batch, 8 if has_tower else 2)
+
+
+def _gemma3n_media(c: Any, batch: int) -> Media:
+    return _with_sound(Media(noise={"pixel_values": [batch, 3, 8, 8]}, prompt=[IMAGE]), batch, 8)
+
+
+def _encoder_image(c: Any, batch: int) -> Media:
+    pixels = [batch, *_pixels(c.encoder.vision_config)]
+    return Media(noise={"pixel_values": pixels}, prompt=[IMAGE] * c.encoder.mm_tokens_per_image)
+
+
+def _quantised_image(c: Any, batch: int) -> Media:
+    """Emu3 makes a token of each pixel, and one more at the end of each line."""
+    pixels = [batch, c.vq_config.in_channels, 2, 2]
+    return Media(noise={"pixel_values": pixels}, exact={"image_sizes": [[2, 2]] * batch}, prompt=[IMAGE] * 6)
+
+
+_CODES = 4
+_EMU3_TOKENS = {"<image>": IMAGE, "<|extra_200|>": MEDIA_END}
+_EMU3_TOKENS |= {f"<|visual token {code:06}|>": FIRST_TEXT_TOKEN + code for code in range(_CODES)}
 _TOWER_DEPTH = size(1, rare=[2])
 _TOWER_ROPE = hold("the tower's two-axis RoPE has one form")
 
@@ -118,10 +151,21 @@ RECIPES: dict[str, dict[str, Any]] = {
         "layer_types": size(layers("full_attention"), layers("window_attention")),
         "pos_emb_width": follow(lambda c: c.pos_emb_height),
     },
-    "gemma4 gemma4_unified": {
-        "media": media(_positioned_patches),
-        "audio_config": hold("TL's adapter wraps no audio tower"),
+    "gemma4 gemma4_unified": {"media": media(_gemma4_media)},
+    "gemma4_audio": {
+        ATTENTION: hold("HF has no other kernel for this tower", "eager"),
+        "hidden_size": size(16),
+        "num_hidden_layers": size(1),
+        "num_attention_heads": size(2),
+        "subsampling_conv_channels": hold("the first is also the number of mel bins", [8, 4]),
+        "output_proj_dims": size(12),
+        "attention_chunk_size": size(2),
+        "attention_context_left": size(3),
+        "attention_context_right": hold("the released towers are causal"),
+        "attention_invalid_logits_value": hold("stands for minus infinity"),
+        "use_clipped_linears": hold("drawn weights would give the clips no room", False),
     },
+    "gemma4_unified_audio": {"audio_embed_dim": size(8)},
     "gemma4_vision gemma4_unified_vision": {"pooling_kernel_size": size(2, rare=[3])},
     "gemma4_unified_vision": {"output_proj_dims": follow(lambda c: c.mm_embed_dim)},
     "florence2": {"media": _square_image(lambda c: 5), "vision_config": {"image_size": choice(8)}},
@@ -138,8 +182,11 @@ RECIPES: dict[str, dict[str, Any]] = {
         "window_size": size(2, 3),
         "projection_dim": follow(lambda c: c.text.hidden),
     },
-    "emu3": {"vocabulary_map": hold("image tokens must be named", {"<image>": IMAGE, "<|extra_200|>": MEDIA_END})},
+    "t5gemma2": {"media": media(_encoder_image)},
+    "emu3": {"vocabulary_map": hold("image tokens must be named", _EMU3_TOKENS), "media": media(_quantised_image)},
     "emu3_vqgan": {
+        "double_latent": hold("HF's quantiser cannot read a doubled latent"),
+        "codebook_size": hold("each code needs a named token", _CODES),
         "base_channels": hold("HF normalises in 32 groups", 32),
         "hidden_size": hold("must equal the last stage's channels", 32),
         "num_attention_heads": size(1, rare=[2]),
@@ -148,13 +195,14 @@ RECIPES: dict[str, dict[str, Any]] = {
         "num_res_blocks": size(1),
     },
     "gemma3n": {
-        "audio_soft_tokens_per_image": hold("read only with audio input"),
-        "vision_soft_tokens_per_image": hold("read only with image input"),
+        "audio_soft_tokens_per_image": hold("as many as the prompt has", 2),
+        "vision_soft_tokens_per_image": hold("as many as the tower makes", 1),
+        "media": media(_gemma3n_media),
     },
     "gemma3n_vision": {
         "architecture": hold("the smallest timm model that takes the same arguments", "test_efficientnet"),
         "model_args": hold("passed to timm"),
-        "hidden_size": size(16),
+        "hidden_size": hold("the width of that timm model", 256),
     },
     "gemma3n_vision gemma3n_audio": {
         "vocab_size": size(2),
@@ -164,7 +212,8 @@ RECIPES: dict[str, dict[str, Any]] = {
         "hidden_size": size(16),
         "conf_num_hidden_layers": size(1),
         "sscp_conv_channel_size": size([4, 4]),
-        "sscp_conv_kernel_size": hold("read only with audio input"),
-        "sscp_conv_stride_size": hold("read only with audio input"),
+        "sscp_conv_kernel_size": hold("fixes the number of audio tokens"),
+        "sscp_conv_stride_size": hold("fixes the number of audio tokens"),
+        "input_feat_size": size(8),
     },
 }
