@@ -9,6 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 BROKEN = Path(__file__).with_name("broken_adapters.py")
+# Copies of Hub code are not ours to ship. Each is a folder that is named for its registry key.
+REMOTE_CODE = Path(os.environ.get("LENSCHECK_REMOTE_CODE", ROOT.parent / "shared" / "remote-code"))
+REMOTE_FAMILIES = ["MiniCPMForCausalLM", "InternLM2ForCausalLM", "RavenForCausalLM", "BD3LM"]
 FIRST_THREE = ["--property", "logit_scale", "--property", "dla_sum", "--property", "residual_directions"]
 
 

@@ -6,11 +6,13 @@ import torch
 import transformers
 from transformer_lens.model_bridge import supported_architectures as shipped
 
+from conftest import REMOTE_CODE, REMOTE_FAMILIES
 from harness.cli import main
 from harness.core import conditions
+from harness.core.case import Case
 from harness.core.errors import UsageError
 from harness.core.options import Options
-from harness.core.outcomes import Kind
+from harness.core.outcomes import Failure, Kind
 from harness.core.refusals import packaged_refusals
 from harness.engine.session import Session
 from harness.engine.spelling import require_known_names
@@ -170,8 +172,31 @@ def test_a_misspelt_field_is_an_error(tmp_path, key):
 def test_the_packaged_entries_are_described_and_spelt_right():
     entries = read_ledger(PACKAGED).finding
     assert [entry.id for entry in entries if entry.kind is None or entry.by_default is None] == []
-    only_in_remote_code = {"pretraining_tp"}
+    only_in_remote_code = {"pretraining_tp", "adaln"}
     require_known_names([*entries, *packaged_refusals()], Session(Options()).architectures, only_in_remote_code)
+
+
+def test_an_entry_can_be_for_some_versions_of_transformers():
+    entry = next(entry for entry in read_ledger(PACKAGED).finding if entry.id == "t5-output-scale")
+    for clause, fits in (("versions.transformers < [5, 9]", False), ("versions.transformers >= [5, 9]", True)):
+        limited = entry.model_copy(update={"when": [*entry.when, clause]})
+        assert limited.fits_installed_versions() == limited.expects(entry.pinned, "raw", {}) == fits
+
+
+@pytest.mark.parametrize(
+    ("activation", "mode", "error", "is_known"),
+    [
+        ("gelu", "compat", 2e-4, True),
+        ("gelu", "compat", 0.05, False),
+        ("gelu", "raw", 2e-4, False),
+        ("gelu_new", "compat", 2e-4, False),
+    ],
+)
+def test_a_forward_bug_explains_only_a_faint_error_on_its_own_cases(activation, mode, error, is_known):
+    sides = {side: {"hidden_activation": activation} for side in ("encoder", "decoder")}
+    case = Case(architecture="T5GemmaForConditionalGeneration", config=sides)
+    failure = Failure(property="circuits", symptom="circuit_is_hfs: wrong values", mode=mode, error=error)
+    assert read_ledger(PACKAGED).entry_for(case, failure) == ("t5gemma-fixed-activation" if is_known else None)
 
 
 def test_the_audit_notices_an_entry_that_lacks_a_condition():
@@ -186,12 +211,17 @@ def test_the_audit_notices_an_entry_that_lacks_a_condition():
 
 
 def test_every_packaged_entry_reproduces_without_the_harness(tmp_path):
-    entries = read_ledger(PACKAGED).finding
-    verdicts = iter(Session(Options()).run_cases([(e.pinned, name) for e in entries for name in e.properties]))
+    entries = [entry for entry in read_ledger(PACKAGED).finding if entry.fits_installed_versions()]
+    remote = tuple(f"{key}={REMOTE_CODE / key}" for key in REMOTE_FAMILIES if (REMOTE_CODE / key).is_dir())
+    verdicts = iter(
+        Session(Options(remote_code=remote)).run_cases([(e.pinned, name) for e in entries for name in e.properties])
+    )
     scripts, expected = [], {}
     for entry in entries:
         own = [next(verdicts) for _ in entry.properties]
         if "vision extra" in "".join(own[0].reasons(Kind.UNAVAILABLE)):  # CI runs this test with the extra too.
+            continue
+        if entry.pinned.architecture in REMOTE_FAMILIES and not (REMOTE_CODE / entry.pinned.architecture).is_dir():
             continue
         failures = [f for verdict in own for f in verdict.failures if entry.covers(entry.pinned, f)]
         assert failures, f"{entry.id}: {[v.reasons(*Kind) for v in own]}"

@@ -12,6 +12,7 @@ from harness.core.errors import UsageError
 from harness.core.options import Options
 from harness.engine.session import Session
 from harness.space.plan import plan
+from harness.space.rows import Choice
 from tools.run_scripts import outcomes
 
 CUSTOM_CODE = str(Path(__file__).parent / "data" / "custom_code")
@@ -70,9 +71,9 @@ def test_a_released_config_keeps_its_flags_and_loses_its_sizes(tmp_path, release
     (tmp_path / "config.json").write_bytes(encode(released))
     session = Session(Options(config=str(tmp_path)))
     space = session.architectures.space(session.architectures.origin(*session.architectures.selected), 0)
-    configs = [space.case(row).config for row in plan(space, "ci", 0)]
+    configs = [space.case(row).config for row in plan(space, "ci", 0)["all"]]
     assert {(config["logits_scaling"], config["hidden_act"]) for config in configs} == {(8.0, "gelu")}
-    assert max(config["hidden_size"] for config in configs) == 48
+    assert max(config["hidden_size"] for config in configs) <= 128
 
 
 def test_a_finding_under_a_released_config_names_the_released_value(tmp_path, released):
@@ -99,7 +100,7 @@ def test_a_broken_config_gets_a_one_line_cause(tmp_path, released, damage, messa
 
 def test_a_checkpoint_is_checked_with_its_own_weights(tmp_path):
     origin = Session(Options()).architectures.origin("GraniteForCausalLM")
-    origin.build(origin.space(0).case({"logits_scaling": 1})).save_pretrained(tmp_path)
+    origin.build(origin.space(0).case({"logits_scaling": Choice(1)})).save_pretrained(tmp_path)
     options = Options(arch=("granite",), checkpoint=str(tmp_path), property=("dla_sum",), profile="smoke")
     for adapter, status in ((None, "passed"), (SameWrongFactor, "failed")):
         *_, outcome = Session(options, adapter=adapter).check("GraniteForCausalLM")

@@ -1,6 +1,5 @@
 import itertools
 
-import numpy as np
 import pytest
 
 from harness.checking.claims import load_claims
@@ -10,7 +9,9 @@ from harness.engine.driver import Driver
 from harness.engine.search import Search
 from harness.engine.session import Session
 from harness.findings.ledger import Entry, Ledger
-from harness.space.plan import covering_rows, plan
+from harness.space.knobs import WEIGHTS
+from harness.space.plan import plan
+from harness.space.rows import SIMPLEST, Choice
 
 
 @pytest.fixture(scope="module")
@@ -18,10 +19,14 @@ def session():
     return Session(Options())
 
 
+def classes(space, profile, seed):
+    return [{name: row.get(name, SIMPLEST).kind for name in space.knobs} for row in plan(space, profile, seed)["all"]]
+
+
 @pytest.mark.parametrize("key", ["LlamaForCausalLM", "DeepseekV3ForCausalLM"])
 def test_ci_covers_every_value_and_every_pair_of_common_values(session, key):
     space = session.architectures.origin(key).space(5)
-    rows, knobs = plan(space, "ci", 5), space.knobs
+    rows, knobs = classes(space, "ci", 5), space.knobs
     assert len(rows) <= 36
     for name, knob in knobs.items():
         assert {row.get(name, 0) for row in rows} == set(range(len(knob.values)))
@@ -31,17 +36,25 @@ def test_ci_covers_every_value_and_every_pair_of_common_values(session, key):
 
 
 def test_deep_covers_pairs_of_rare_values_too(session):
-    knobs = session.architectures.origin("LlamaForCausalLM").space(0).knobs
-    rows = list(covering_rows(knobs, np.random.default_rng(0), all_values=True))
-    for a, b in itertools.combinations(knobs, 2):
-        assert len({(row[a], row[b]) for row in rows}) == len(knobs[a].values) * len(knobs[b].values)
+    space = session.architectures.origin("LlamaForCausalLM").space(0)
+    rows, knobs = classes(space, "deep", 0), space.knobs
+    for a, b in itertools.combinations(knobs.keys() - {WEIGHTS}, 2):
+        wanted = set(itertools.product(range(knobs[a].ordinary), range(knobs[b].ordinary)))
+        assert wanted <= {(row[a], row[b]) for row in rows}, (a, b)
+
+
+def test_each_seed_draws_other_values_in_a_class(session):
+    space = session.architectures.origin("GraniteForCausalLM").space(0)
+    drawn = {space.case(row).config["logits_scaling"] for seed in range(5) for row in plan(space, "ci", seed)["all"]}
+    assert len(drawn) > 30
+    assert (min(drawn), max(drawn)) == (1 / 64, 64)
 
 
 def test_smoke_moves_every_knob_in_four_models(session):
     space = session.architectures.origin("GraniteMoeHybridForCausalLM").space(0)
-    rows = plan(space, "smoke", 0)
+    rows = plan(space, "smoke", 0)["all"]
     assert len(rows) == 4
-    assert set().union(*rows) == set(space.knobs)
+    assert set().union(*rows) == {name for name, knob in space.knobs.items() if knob.ordinary > 1}
 
 
 def test_the_seed_alone_decides_the_plan(session):
@@ -79,9 +92,12 @@ def test_a_known_bug_is_recognised_without_shrinking_and_hides_no_other(session)
     scope = {"architectures": ["*"], "properties": ["p"], "symptoms": ["s"], "when": ["mlp_bias == true"]}
     ledger = Ledger(finding=[Entry(id="known", title="", cause="", pinned=space.case({}), **scope)])
     search, models = searched(space, lambda facts: facts["mlp_bias"], ledger)
-    assert ([found.trigger for found in search.found], models) == ([{"mlp_bias": 1}], 3)  # Row, witness, detour.
+    assert ([found.trigger for found in search.found], models) == (
+        [{"mlp_bias": Choice(1)}],
+        3,
+    )  # Row, witness, detour.
     search, _ = searched(space, lambda facts: facts["mlp_bias"] or facts["attention_bias"], ledger)
-    assert [found.trigger for found in search.found] == [{"mlp_bias": 1}, {"attention_bias": 1}]
+    assert [found.trigger for found in search.found] == [{"mlp_bias": Choice(1)}, {"attention_bias": Choice(1)}]
 
 
 def searched(space, fails, ledger):
@@ -94,7 +110,7 @@ def searched(space, fails, ledger):
         return {"p": Verdict((failed if fails(case.facts()) else Outcome(Kind.HELD),))}
 
     search = Search("p", space, ledger)
-    Driver(evaluate).run({"p": search.explore(dict.fromkeys(space.knobs, 1), 0)})
+    Driver(evaluate).run({"p": search.explore(dict.fromkeys(space.knobs, Choice(1)), 0)})
     return search, len(asked)
 
 
@@ -114,4 +130,4 @@ def test_the_strategy_shrinks_to_the_one_knob_that_matters(session):
 
     smallest = find(cases("granite"), lambda case: case.config["logits_scaling"] != 1, settings=settings(database=None))
     config, other = session.architectures.origin("GraniteForCausalLM").space(0).describe(smallest)
-    assert (list(config), other) == (["logits_scaling"], {})
+    assert (config, other) == ({"logits_scaling": 2.5}, {})

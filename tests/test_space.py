@@ -13,6 +13,7 @@ from harness.models.origins import ModelOrigin
 from harness.models.registry import registry
 from harness.models.specimen import Specimen
 from harness.space.plan import plan
+from harness.space.rows import Choice
 from harness.space.scope import Schema
 
 ADAPTERS = registry()
@@ -22,7 +23,7 @@ NOT_IN_TL = ["HyperCLOVAX", "GraniteMoeShared", "Persimmon", "BioGpt", "Ministra
 
 def rejections(origin, seed):
     space = origin.space(seed)
-    rows, errors = plan(space, "ci", seed), []
+    rows, errors = plan(space, "ci", seed)["all"], []
     for row in rows:
         try:
             with torch.no_grad():
@@ -56,7 +57,9 @@ def test_a_new_field_is_drawn_if_its_type_allows_and_named_otherwise():
 
     schema = Schema.of(Future)
     assert schema.rules["use_magic"].values == (False, True)
-    assert schema.rules["magic_multiplier"].values == (1.0, 2.5, 0.25)
+    neutral, *ranges = schema.rules["magic_multiplier"].values
+    numbers = [number for span in ranges for number in span.numbers]
+    assert (neutral, min(numbers), max(numbers)) == (1.0, 1 / 64, 64)
     assert schema.undrawn == ["magic_style"]
 
 
@@ -106,6 +109,6 @@ def test_all_weights_are_drawn_and_the_identity_norm_is_one(key):
     space = origin.space(0)
     assert all(weight.std() > 0.05 for weight in origin.build(space.case({})).parameters())
     with torch.no_grad():
-        specimen = Specimen(origin, space.case({"final_norm": 1}))
+        specimen = Specimen(origin, space.case({"final_norm": Choice(1)}))
     signs = torch.tensor([[[1.0, -1.0] * 24]])
     torch.testing.assert_close(specimen.hf.get_submodule(specimen.final_norm)(signs), signs, atol=1e-4, rtol=0)

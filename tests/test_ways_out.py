@@ -21,6 +21,7 @@ from harness.core.outcomes import Kind, status_of
 from harness.core.refusals import packaged_refusals
 from harness.engine.session import Session
 from harness.models import inputs, specimen
+from harness.space.rows import Choice
 from tools.run_scripts import outcomes
 
 
@@ -241,7 +242,9 @@ class WrongUnderSdpa(shipped.FalconArchitectureAdapter):
 def test_where_hfs_kernels_disagree_the_bridge_must_still_match_one():
     def verdict(adapter):
         session = Session(Options(arch=("falcon",)), adapter=adapter)
-        case = session.architectures.origin("FalconForCausalLM").space(0).case({"alibi": 1, "loader": 2})
+        case = (
+            session.architectures.origin("FalconForCausalLM").space(0).case({"alibi": Choice(1), "loader": Choice(2)})
+        )
         return session.run_cases([(case, "hf_parity")])[0]
 
     assert (verdict(None).failures, verdict(None).has(Kind.DISMISSED)) == ([], True)

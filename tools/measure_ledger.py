@@ -1,7 +1,8 @@
 """Record the wrong answers of the packaged ledger's bugs.  python -m tools.measure_ledger [REPORT.json ...]
 
 It runs the pinned cases, and takes the other measured cases from the reports of full runs. Run it with the vision
-extra. After a change to what a probe returns, run it first with --forget, and make the reports after that.
+extra, and with --remote-code for the entries of custom code. After a change to what a probe returns, run it first with
+--forget, and make the reports after that.
 """
 
 import argparse
@@ -10,7 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from harness.core.files import read_model, write_text
-from harness.core.options import Options
+from harness.core.options import Options, add_options
 from harness.core.outcomes import Failure
 from harness.core.results import Report
 from harness.engine.session import Session
@@ -21,6 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reports", nargs="*", type=Path)
     parser.add_argument("--forget", action="store_true", help="only empty the record")
+    add_options(parser.add_argument, "remote_code")
     arguments = parser.parse_args()
     measured: dict[str, dict[str, float]] = defaultdict(dict)
 
@@ -28,7 +30,7 @@ def main() -> None:
         if failure.trial and failure.fingerprint is not None:
             measured[entry][failure.trial] = float(f"{failure.fingerprint:.5g}")
 
-    session = Session(Options())
+    session = Session(Options.parsed(arguments))
     for entry in [] if arguments.forget else session.ledger.finding:
         for verdict in session.run_cases([(entry.pinned, name) for name in entry.properties]):
             for failure in verdict.failures:

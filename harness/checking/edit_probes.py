@@ -172,7 +172,9 @@ def seen_by_backward_hooks(bridge: Any, x: Tensor, kw: Kwargs, names: list[str])
     seen: dict[str, Any] = {}
 
     def keep(name: str, gradient: Tensor) -> None:
-        seen[name] = gradient.detach() + seen.get(name, 0) if torch.is_tensor(gradient) else seen.get(name, 0)
+        # A hook may fire several times, even with different shapes.
+        if torch.is_tensor(gradient) and seen.get(name, gradient).shape == gradient.shape:
+            seen[name] = gradient.detach() + seen.get(name, 0)
 
     hooks = [(name, lambda gradient, hook, name=name: keep(name, gradient)) for name in names]
     with torch.enable_grad(), bridge.hooks(bwd_hooks=hooks):

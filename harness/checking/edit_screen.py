@@ -13,15 +13,17 @@ from torch import Tensor
 
 from harness.checking.edit_probes import Spec, compared_gradients, seen_by_backward_hooks
 from harness.checking.hook_values import best_reading
-from harness.checking.hooks import canonical_names, guilty_families
+from harness.checking.hooks import by_kind, canonical_names, guilty_families, guilty_groups
 from harness.checking.meanings.place import Form, Place, arranged
-from harness.core.outcomes import NEAR_MISS
+from harness.core.outcomes import NEAR_MISS, without_layers
 from harness.models.specimen import Specimen, once
 from harness.models.standalone import wave, weighted_sum
 from harness.models.tolerance import relative_error, tolerance
 from harness.models.trace import Node
 
 Gradients = dict[str, Tensor]
+
+_LAYERS_IN_DOUBT = 2
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,9 @@ def _without_meddlers(specimen: Specimen, run: Callable[[list[str]], tuple[Tenso
 
     meddlers = _meddlers(specimen).setdefault(tuple(specimen.flags), set())
     fired = dict.fromkeys(canonical[name] for name in specimen.hooked if name in canonical)
-    meddlers.update(*guilty_families([name for name in fired if name not in meddlers], holds))
+    for family in guilty_families([name for name in fired if name not in meddlers], holds):
+        # A family such as `hook_out` is large, and every hook that is left out costs several passes.
+        meddlers.update(*guilty_groups([*by_kind([name for name in family if name not in found]).values()], holds))
     return {name: found[first] for name, first in canonical.items() if first in found}
 
 
@@ -129,10 +133,15 @@ def screened(
     """Each target with the error of its gradient.
 
     Where HF is ill-conditioned, most hooks miss by a little at once. The worst of those stands for them all.
+    Likewise, a hook that misses in many layers is kept only where it misses most.
     """
     errors = [(target, _gradient_error(specimen, target, gradients.get(target.name), in_place)) for target in targets]
     worst = max((error for _, error in errors if error < NEAR_MISS), default=0.0)
-    return [(target, error) for target, error in errors if not tolerance() < error < worst]
+    misses: dict[str, list[str]] = {}
+    for target, _ in sorted((pair for pair in errors if pair[1] >= worst), key=lambda pair: -pair[1]):
+        misses.setdefault(without_layers(target.name), []).append(target.name)
+    kept = {name for names in misses.values() for name in names[:_LAYERS_IN_DOUBT]}
+    return [(target, error) for target, error in errors if error <= tolerance() or target.name in kept]
 
 
 def _gradient_error(specimen: Specimen, target: Target, ours: Tensor | None, in_place: bool = False) -> float:

@@ -92,12 +92,15 @@ def guilty_families(hooks: list[str], holds: Callable[[list[str]], bool]) -> lis
     families: dict[str, list[str]] = {}
     for hook in hooks:
         families.setdefault(hook.rpartition(".")[2], []).append(hook)
-    return _bisect(list(families.values()), holds)
+    return guilty_groups(list(families.values()), holds)
 
 
-def _bisect(groups: list[list[str]], holds: Callable[[list[str]], bool]) -> list[list[str]]:
+def guilty_groups(groups: list[list[str]], holds: Callable[[list[str]], bool]) -> list[list[str]]:
+    """Found by bisection. Groups that fail only together come back as one."""
     together = [hook for group in groups for hook in group]
-    if holds(together):
+    if not together or holds(together):
         return []
     middle = len(groups) // 2
-    return (_bisect(groups[:middle], holds) + _bisect(groups[middle:], holds) if middle else []) or [together]
+    return (guilty_groups(groups[:middle], holds) + guilty_groups(groups[middle:], holds) if middle else []) or [
+        together
+    ]

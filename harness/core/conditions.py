@@ -8,8 +8,10 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from importlib import metadata
 from typing import Annotated, Any
 
+from packaging.version import Version
 from pydantic import AfterValidator, Field
 
 from harness.core.case import Case, Frozen
@@ -141,6 +143,10 @@ class Conditional(Frozen):
     when: list[Clause] = []  # All must hold.
     unless: list[Clause] = []  # None may hold.
 
+    def fits_installed_versions(self) -> bool:
+        about_versions = [clause for clause in self.when if names_in([clause]) <= _versions().keys()]
+        return all(holds(clause, _versions()) for clause in about_versions)
+
     def expects(self, case: Case, mode: Mode, adapter: Mapping[str, Any]) -> bool:
         if not matches_any(case.architecture, self.architectures):
             return False
@@ -148,5 +154,13 @@ class Conditional(Frozen):
         return all(holds(clause, facts) for clause in self.when) and not any(holds(c, facts) for c in self.unless)
 
 
+@cache
+def _versions() -> dict[str, list[int]]:
+    """Major and minor. TL's own is left out, as a checkout has none."""
+    releases = {name: Version(metadata.version(name)) for name in ("transformers", "torch")}
+    return {f"versions.{name}": [release.major, release.minor] for name, release in releases.items()}
+
+
 def facts_of(case: Case, mode: Mode, adapter: Mapping[str, Any]) -> dict[str, Any]:
-    return case.facts() | {"mode": mode} | {f"adapter.{name}": value for name, value in adapter.items()}
+    traits = {f"adapter.{name}": value for name, value in adapter.items()}
+    return case.facts() | {"mode": mode} | traits | _versions()

@@ -86,7 +86,8 @@ class Campaign:
     def try_pinned_cases(self) -> None:
         """An entry's pinned case may have stopped failing, or may now give another wrong answer."""
         for entry in self._ledger.finding:
-            if entry.pinned.architecture == self._origin.key and set(entry.properties) <= self._searches.keys():
+            is_asked = entry.pinned.architecture == self._origin.key and {*entry.properties} <= self._searches.keys()
+            if is_asked and entry.fits_installed_versions():
                 verdicts = self._driver.verdicts(entry.pinned, entry.properties).values()
                 alike = [f for verdict in verdicts for f in verdict.failures if entry.resembles(entry.pinned, f)]
                 if not alike and all(verdict.ran for verdict in verdicts):

@@ -16,6 +16,10 @@ def _costs() -> dict[str, float]:
     return json.loads(COSTS.read_text(encoding="utf-8"))
 
 
+def measured_keys() -> list[str]:
+    return list(_costs())
+
+
 def cost(key: str) -> float:
     return _costs().get(key, _UNMEASURED)
 

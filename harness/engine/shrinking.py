@@ -80,7 +80,7 @@ class Shrinker:
             self.boundaries.append(self._space.boundary(name, self.row[name]))
 
     def _fails_further_on(self, name: str) -> Asking[bool]:
-        """A fault that only one value shows has no boundary. So try the next value, and the last of the longest range."""
+        """A fault that only one value shows has no boundary. So try the next, and the longest range's last."""
         knob, (kind, step) = self._space.knobs[name], self.row[name]
         numbers = knob.values[kind].numbers
         longer = [k for k, span in enumerate(knob.values) if getattr(span, "numbers", ())[: len(numbers)] == numbers]

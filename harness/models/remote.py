@@ -120,9 +120,9 @@ class RemoteCode(ModelOrigin):
 
     def _outputs(self, row: Row, passes: int = 1) -> list[torch.Tensor]:
         case = Space(self.key, self._trial_schema).case(row)
-        require_small(self, case)
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            require_small(self, case)
             model = self.build(case)
             inputs = inputs_for(case, self.main_input, 16, bool(getattr(model.config, "is_encoder_decoder", False)))
             return [output(model, inputs.x, inputs.kw) for _ in range(passes)]

@@ -35,11 +35,12 @@ def norm_in_steps(module: Any, path: str, x: Tensor, result: Tensor, tap: Tap) -
     signs = (torch.arange(x.shape[-1]) % 2 * 2 - 1).to(x).expand_as(x)
     with torch.no_grad():
         bias, on_signs = module.forward(signs * 0), module.forward(signs)
+    rounding = max(1e-5, 3 * torch.finfo(x.dtype).eps)
     for centring in (0, 1):
         part, unit = (t - centring * t.mean(-1, keepdim=True) for t in (x, signs))
         scale = (part.square().mean(-1, keepdim=True) + eps).sqrt()
         gain = (on_signs - bias) * (unit.square().mean(-1, keepdim=True) + eps).sqrt() / unit
-        if (part / scale * gain + bias - result).abs().max() <= 1e-5 * result.abs().max():
+        if (part / scale * gain + bias - result).abs().max() <= rounding * result.abs().max():
             normalized = tap(f"{path}:normalized", part / tap(f"{path}:scale", scale, x), x)
             redone = normalized * tap(f"{path}:gain", gain, ()) + bias
             return redone.contiguous() if result.is_contiguous() else redone

@@ -38,7 +38,8 @@ def trust(report: Report) -> dict[str, list[str]]:
     return {
         "These agree with HF on this model": [_name(result) for result in sound],
         "These bugs touch this model, worst first": [
-            f"{cause.sentence} [{cause.id}]. A {cause.state} bug: {wording.harm(cause.kind)} in {', '.join(cause.properties)}"
+            f"{cause.sentence} [{cause.id}]."
+            f" A {cause.state} bug: {wording.harm(cause.kind)} in {', '.join(cause.properties)}"
             for cause in causes
         ],
         "These could not be checked on it": [f"{_name(result)}: {result.reason}" for result in rest],

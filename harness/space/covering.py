@@ -11,7 +11,7 @@ Classes = dict[str, int]
 
 
 def spread(knobs: dict[str, Draw], generator: np.random.Generator) -> list[Classes]:
-    """Three rows. The first moves every knob that has a second common value, and two of them hold every common value."""
+    """Three rows. The first moves every knob with a second common value, and two of them hold every common value."""
     rows: list[Classes] = [{}, {}, {}]
     for name, knob in knobs.items():
         other = int(generator.integers(1, 3))

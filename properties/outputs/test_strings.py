@@ -1,5 +1,6 @@
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from harness.checking.call_options import check_options, first_difference, is_plain
 from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.excuses import hf_alone
 from harness.models.specimen import Specimen
 
 _TOKENIZERS = ("adds_bos", "has_no_bos", "pads_with_bos", "pads_left", "adds_eos")
@@ -227,7 +229,11 @@ def _check_generation(specimen: Specimen, check: Check) -> None:
     calls = _PROMPTS | {"call": ("logits", "generate", "generate_stream")}
     check_options(specimen, check, strings_generate_as_tokens, calls, decoder=decoder)
     prompts = {"tokenizer": ("adds_bos", "pads_with_bos"), "texts": ("one", "ragged")}
-    check_options(specimen, check, hf_generate_takes_strings, prompts, exhaustive=True, decoder=decoder)
+    one_step = partial(specimen.hf.generate, specimen.text, max_new_tokens=1, use_cache=True)
+    excuse = hf_alone(lambda: one_step() is not None, "HF's own generate() does not run")
+    check_options(
+        specimen, check, hf_generate_takes_strings, prompts, unless=lambda _: excuse, exhaustive=True, decoder=decoder
+    )
     if not decoder:
         sides = {"side": ("left", "right"), "call": ("loss", "generate", "generate_stream")}
         check_options(specimen, check, padding_side_finds_mask, {"tokenizer": _TOKENIZERS[:3]} | sides)

@@ -22,7 +22,8 @@ def weights_of(bridge: Any) -> dict[str, Tensor]:
     for path, module in [*bridge.original_model.named_modules(), *nn.Module.named_modules(bridge)]:
         saved = {name: b for name, b in module._buffers.items() if name not in module._non_persistent_buffers_set}
         for name, weight in (module._parameters | saved).items():
-            if weight is not None and weight.is_floating_point():
+            # Older code saves its RoPE frequencies, but keeps the tables that it once made from them.
+            if weight is not None and weight.is_floating_point() and name != "inv_freq":
                 found.setdefault(id(weight), (f"{path}.{name}", weight))
     return dict(found.values())
 

@@ -145,6 +145,8 @@ def _before_norm(layer: Layer, inputs: list[Place]) -> list[Place]:
     places = []
     for place in inputs:
         start = place.node.line(lambda node: node.operation == "norm" or node is layer.entry or node in spine)[-1]
+        if not start.live_parents and start is not layer.entry:  # Compiled code hides the way back.
+            continue
         node = start.parents[0] if start.operation == "norm" and not (is_post_norm and start in spine) else place.node
         places.append(Place(node, place.role, layer.entry.value.shape[:], slack="mean"))
     return places

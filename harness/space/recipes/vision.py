@@ -1,6 +1,7 @@
 """Vision encoders and vision-language models. `media` says what an image looks like to each."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from harness.core.case import ATTENTION, Media
@@ -9,9 +10,9 @@ from harness.space.fields import AUDIO, FIRST_TEXT_TOKEN, IMAGE, MEDIA_END, MEDI
 from harness.space.rules import choice, draw, follow, hold, layers, size
 
 
-def media(build: Callable[[Any, int], Media]) -> Any:
-    """`build(c, batch)` describes one image or clip for each row of the batch."""
-    return choice(lambda c: lambda batch: build(c, batch))
+def media(*builds: Callable[[Any, int], Media]) -> Any:
+    """Each `build(c, batch)` describes one image or clip for each row of the batch."""
+    return choice(*(lambda c, build=build: partial(build, c) for build in builds))
 
 
 def _pixels(tower: Any) -> list[int]:
@@ -197,7 +198,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "gemma3n": {
         "audio_soft_tokens_per_image": hold("as many as the prompt has", 2),
         "vision_soft_tokens_per_image": hold("as many as the tower makes", 1),
-        "media": media(_gemma3n_media),
+        "media": media(lambda c, batch: _with_sound(Media(), batch, 8), _gemma3n_media),
     },
     "gemma3n_vision": {
         "architecture": hold("the smallest timm model that takes the same arguments", "test_efficientnet"),

@@ -1,0 +1,26 @@
+"""The mutant tool: a mutant takes effect, only a silent one counts, and a run catches it."""
+
+import pytest
+
+from harness.core.options import Options
+from tools.mutants import drawing, judges
+from tools.mutants.mutating import mutants_of
+
+
+@pytest.fixture(scope="module")
+def stacks():
+    return [baseline for baseline in drawing.baselines("LlamaForCausalLM", 0) if baseline.trial.section == "stacks"]
+
+
+def test_a_mutant_counts_only_if_it_is_silent_and_then_a_run_catches_it(stacks):
+    file = drawing.PACKAGE / "ActivationCache.py"
+    mutants = mutants_of(file, set().union(*(baseline.executed[file] for baseline in stacks)))
+
+    def silent(change):
+        return drawing.if_silent(next(mutant for mutant in mutants if change in str(mutant)), stacks)
+
+    assert silent("`components = [head_stack]` -> `pass`") is None  # It raises.
+    found = silent("residual_stack / scale` -> `residual_stack * scale")
+    assert "normed" in found.result
+    assert "decompositions" in next(judges.run(found.mutant, found.case, Options(profile="smoke")))
+    assert drawing.changed(stacks[0].results, stacks[0].trial.run()) == [], "the mutant must be gone again"
