@@ -56,3 +56,8 @@ class ChangesWhatNoPropertyReads(Llama):
         super().__init__(cfg)
         self.cfg.initializer_range = 7.0
         self.cfg.novelty = torch.float16
+
+
+class StatesItsRotaryBase(Llama):
+    def prepare_model(self, hf_model):
+        self.cfg.rotary_base = hf_model.config.rope_parameters["rope_theta"]

@@ -78,6 +78,12 @@ def test_a_fix_passes_explains_what_it_changes_and_makes_its_entry_stale():
         assert "makes stale: unscaled-attention-scaled" in text
 
 
+def test_a_fix_of_one_cfg_field_explains_its_change_on_every_case():
+    report = gate(LLAMA, "StatesItsRotaryBase", "config_values")
+    assert report.exit_status() == 0
+    assert differences(report) == {("cfg:rotary_base", "changed"): "explained"}
+
+
 def test_bringing_a_known_bug_back_is_new():
     report = gate(GPT2, None, "hf_parity", base="MendsUnscaledAttention")
     assert new(report) == {("hf_parity", "output_is_hfs: wrong values")}

@@ -119,11 +119,12 @@ class Check:
         return self.record(Outcome(Kind.FAILED, failure=self._failure(call, allowed * size, kind, figures)))
 
     def on(self, variant: Specimen, probe: Probe, control: Probe | None = None, **arguments: Any) -> Outcome:
-        """Compare on a variant of the model. It is not at fault if `control` fails on the case's own model too."""
+        """Compare on a variant of the model. It is not at fault if `control` fails alike on the case's own model."""
         outcome = Check(variant, self._name, self._refusals)(probe, **arguments)
         if outcome.failure and control:
             shared = {name: value for name, value in arguments.items() if name in _parameters(control)}
-            if not Check(self._specimen, self._name, self._refusals)(control, **shared):
+            usual = Check(self._specimen, self._name, self._refusals)(control, **shared).failure
+            if usual and usual.exception == outcome.failure.exception:
                 outcome = Outcome(Kind.NOT_APPLICABLE, f"a call fails in {self._specimen.case.dtype} too")
         return self.record(outcome)
 

@@ -160,7 +160,8 @@ class Sandbox:
             while True:
                 case, names, scrutinise, fatal = connection.recv()
                 evaluator = Evaluator(self._origin, self._claims, self._refusals, fatal, self._announce)
-                with self.lines.watched() if self.lines else contextlib.nullcontext({}) as ran:
+                with contextlib.ExitStack() as watching:
+                    ran = watching.enter_context(self.lines.watched()) if self.lines else {}
                     try:
                         verdicts = evaluate(evaluator, case, names, scrutinise)
                     except Exception:  # Our own crash must not read as the adapter's.

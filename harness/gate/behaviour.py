@@ -114,7 +114,8 @@ def standing_of(change: Change, simplest: Case, explanations: list[Finding], all
         return "noted"
     if change.how == "vanished":
         return "blocking"
-    if any(may_show_in(finding, change.case, simplest) for finding in explanations):
+    place = without_layers(change.subject.removeprefix("hook:").replace(":", "."))
+    if any(f.signature()[2] == place or may_show_in(f, change.case, simplest) for f in explanations):
         return "explained"
     return "blocking" if all_properties_ran else "noted"
 

@@ -63,6 +63,8 @@ def _plain(value: Any) -> Value:
     value = value.AB if isinstance(value, transformer_lens.FactoredMatrix) else value
     if isinstance(value, Tensor):
         return value.detach().double().numpy().copy()
+    if isinstance(value, float) and value.is_integer():  # 10000.0 is no change from 10000.
+        value = int(value)
     # Addresses and the booted checkpoint's temporary folder differ from run to run.
     return re.sub(rf" at 0x\w+|{re.escape(tempfile.gettempdir())}/\w+", "", repr(value))
 

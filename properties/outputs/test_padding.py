@@ -53,9 +53,11 @@ def _hf_answers(specimen: Specimen, ids: Tensor, kw: dict[str, Any]) -> list[Ten
 def _hf_ignores_padding(specimen: Specimen, ids: Tensor, mask: Tensor) -> bool:
     expected = torch.cat(unpadded_rows(specimen.hf, ids, mask, specimen.text_kw))
     plain = specimen.text_kw | {"attention_mask": mask}
+    # Only left padding moves the positions of real tokens, so only then must TL work them out.
+    positions = {} if mask[:, 0].all() else positions_for(specimen.hf, mask)
     return any(
         all(agree_easily(answer, expected) for answer in _hf_answers(specimen, ids, kw))
-        for kw in (plain, plain | positions_for(specimen.hf, mask))
+        for kw in (plain, plain | positions)
     )
 
 

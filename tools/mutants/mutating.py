@@ -39,7 +39,8 @@ class Mutant:
             def visit(self, node: ast.AST) -> ast.AST:
                 return replacement if node is target else self.generic_visit(node)
 
-        return ast.fix_missing_locations(Replace().visit(tree))
+        Replace().visit(tree)
+        return ast.fix_missing_locations(tree)
 
     def source(self) -> str:
         return ast.unparse(self.tree())

@@ -121,12 +121,12 @@ def _positions(layout: Layout) -> Facts:
     facts: Facts = {"positional_embedding_type": kinds}
     if moving and "rotary" in kinds:
         widths = [2 * count for table in tables for count in (len(table), int(table.count_nonzero()))]
-        widths = widths or [_moving_dimensions(k) for k in moving]
+        widths = widths or [len(_moving_dimensions(k)) for k in moving]
         facts["rotary_base"] = _config_values(layout, r"\w*rope_theta|rotary_base")
         facts["rotary_dim"] = widths
         facts["rotary_adjacent_pairs"] = [
             adjacent
-            for k in moving
+            for k in (keys[..., _moving_dimensions(keys)[0] :] for keys in moving)  # Some keep their first part still.
             for adjacent, partner in [(True, 1), *((False, width // 2) for width in widths)]
             if partner < k.shape[-1] and not _varies(k[..., [0, partner]].norm(dim=-1).T)
         ]
@@ -138,8 +138,8 @@ def _buffers_used(layout: Layout) -> Iterator[tuple[str, Tensor]]:
         yield from call.module.named_buffers(recurse=False)
 
 
-def _moving_dimensions(keys: Tensor) -> int:
-    return int(((keys - keys[:, :1]).abs().amax((0, 1)) > 1e-5 * keys.abs().max()).sum())
+def _moving_dimensions(keys: Tensor) -> list[int]:
+    return ((keys - keys[:, :1]).abs().amax((0, 1)) > 1e-5 * keys.abs().max()).nonzero().flatten().tolist()
 
 
 def adds_positions_to_stream(layout: Layout) -> bool:
@@ -222,6 +222,6 @@ def _experts(layout: Layout) -> Facts:
 
 
 def _chosen(block: Call, bank: Call) -> list[int]:
-    """The k of the last top-k before the experts run."""
+    """The k of the last top-k among the experts before they run."""
     choices = [step for step in block.steps if step.name == "topk" and bank.steps and step.bit < bank.steps[0].bit]
-    return [step.output.shape[-1] for step in choices[-1:]]
+    return [step.output.shape[-1] for step in choices[-1:] if step.inputs[0].shape[-1] == count_experts(bank.module)]
