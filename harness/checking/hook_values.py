@@ -18,6 +18,7 @@ from harness.core.outcomes import TOLERANCE
 from harness.models.sites import is_linear_step
 from harness.models.specimen import Specimen
 from harness.models.tolerance import agree, constant_ratio, relative_error, tolerance
+from harness.models.trace import Node
 
 Compared = tuple[Tensor, Tensor, Tensor]
 Tensors = dict[str, Tensor]
@@ -96,9 +97,20 @@ def _slack(specimen: Specimen, place: Place) -> str | None:
     return "mean" if place.node in specimen.trace.shiftable else None
 
 
+def _source(place: Place) -> Node:
+    return place.node.line(lambda node: not is_linear_step(node))[-1]
+
+
+def is_part_of_a_foldable_norm(specimen: Specimen, name: str) -> bool:
+    """Such as the first token, which a classifier reads. HF has no such part of the tensor before the gain."""
+    place = meanings(specimen)[name][0]
+    source = _source(place)
+    return specimen.mode == "compat" and source.operation == "norm" and place.node.value.numel() < source.value.numel()
+
+
 def _unfolded(specimen: Specimen, place: Place) -> list[Place]:
     """Where a norm's gain has been folded into the next weights, its readers see the tensor before the gain."""
-    source = place.node.line(lambda node: not is_linear_step(node))[-1]
+    source = _source(place)
     normalized = specimen.trace.named.get(f"{source.path}:normalized")
     if specimen.mode == "raw" or source.operation != "norm" or normalized is None:
         return []

@@ -115,7 +115,8 @@ def stacks(trace: Trace) -> dict[str, list[Layer]]:
     for path, module in trace.modules.items():
         if isinstance(module, nn.ModuleList) and len(module) and not path.startswith(tuple(f"{p}." for p in found)):
             ends = [[trace.tensors.get(f"{path}.{n}:{end}") for end in ("in", "out")] for n in range(len(module))]
-            has_norm = any(map(is_norm, module.modules()))
-            if has_norm and all(a is not None and b is not None and a.shape == b.shape and a.ndim > 1 for a, b in ends):
+            attends = any(name.startswith(f"{path}.") and ":softmax" in name for name in trace.named)
+            is_deep = attends or any(map(is_norm, module.modules()))
+            if is_deep and all(a is not None and b is not None and a.shape == b.shape and a.ndim > 1 for a, b in ends):
                 found[path] = [Layer(trace, f"{path}.{n}") for n in range(len(module))]
     return dict(sorted(found.items(), key=lambda item: item[1][-1].exit.index))

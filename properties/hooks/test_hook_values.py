@@ -7,7 +7,7 @@ from torch import Tensor
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.checking.excuses import hf_alone
-from harness.checking.hook_values import best_reading, what_it_holds
+from harness.checking.hook_values import best_reading, is_part_of_a_foldable_norm, what_it_holds
 from harness.checking.hooks import hooked_tensors
 from harness.checking.meanings import meanings
 from harness.models.specimen import Specimen
@@ -43,6 +43,9 @@ def test_hook_values(specimen: Specimen, check: Check) -> None:
             continue
         hint = partial(what_it_holds, specimen, hooked, name)
         reading, holds = best_reading(specimen, hooked, name)
+        if not holds and is_part_of_a_foldable_norm(specimen, name):
+            check.note("a hook holds part of a folded norm's output, so it is compared on the raw bridge only")
+            continue
         check(reading.probe, where=name, hint=hint, **reading.arguments)
         if not holds:  # A wrong shape must not hide wrong values.
             reading, _ = best_reading(specimen, hooked, name, any_layout=True)

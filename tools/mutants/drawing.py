@@ -50,9 +50,13 @@ class Trial:
             bridge.enable_compatibility_mode()
         return bridge
 
-    def run(self) -> Record:
+    def run(self, bridges: dict[bool, Any] | None = None) -> Record:
+        """Trials of one case can share their `bridges`, one for each mode."""
+        bridges = {} if bridges is None else bridges
         with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):  # Sweeps draw progress bars.
-            return record(self.bridge(), self.section)
+            if self.is_compat not in bridges:
+                bridges[self.is_compat] = self.bridge()
+            return record(bridges[self.is_compat], self.section)
 
 
 @dataclass(frozen=True)
@@ -116,10 +120,11 @@ def if_silent(mutant: Mutant, reaching: list[Baseline]) -> Silent | None:
     signal.signal(signal.SIGALRM, _give_up)
     signal.alarm(_SECONDS)
     differences = []
+    bridges: dict[bool, Any] = {}
     try:
         with applied(mutant):
             for baseline in reaching:
-                results = baseline.trial.run()
+                results = baseline.trial.run(bridges)
                 if raises_anew(baseline.results, results):
                     return None
                 place = baseline.trial.section + " (compatibility mode)" * baseline.trial.is_compat

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import copy
 import gc
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -32,15 +33,10 @@ class Mutant:
 
     def tree(self) -> ast.Module:
         tree = ast.parse(self.file.read_bytes())
-        target = list(ast.walk(tree))[self.node]
-        replacement = ast.copy_location(list(_replacements(target))[self.variant], target)
-
-        class Replace(ast.NodeTransformer):
-            def visit(self, node: ast.AST) -> ast.AST:
-                return replacement if node is target else self.generic_visit(node)
-
-        Replace().visit(tree)
-        return ast.fix_missing_locations(tree)
+        target = next(itertools.islice(ast.walk(tree), self.node, None))
+        replacement = ast.fix_missing_locations(ast.copy_location(list(_replacements(target))[self.variant], target))
+        target.__class__, target.__dict__ = type(replacement), dict(vars(replacement))
+        return tree
 
     def source(self) -> str:
         return ast.unparse(self.tree())
@@ -107,7 +103,8 @@ def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
 
 @cache
 def live_functions() -> list[FunctionType]:
-    """Call it once everything is imported, and before the garbage collector is frozen."""
+    """Call it once everything is imported."""
+    gc.unfreeze()  # Frozen objects are not listed.
     return [found for found in gc.get_objects() if type(found) is FunctionType]
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -76,8 +76,10 @@ def weights(bridge: Any, kw: dict[str, Any]) -> Calls:
 
 
 def stacks(bridge: Any, kw: dict[str, Any]) -> Calls:
+    cached = cache(lambda: bridge.run_with_cache(CLEAN, **kw)[1])
+
     def called(name: str, *arguments: Any, **options: Any) -> Any:
-        return getattr(bridge.run_with_cache(CLEAN, **kw)[1], name)(*arguments, **options)
+        return getattr(cached(), name)(*arguments, **options)
 
     onto = torch.linspace(-1, 1, bridge.cfg.d_model)
     calls: dict[str, dict[str, Any]] = {

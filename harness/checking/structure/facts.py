@@ -42,11 +42,12 @@ def _norms(layout: Layout) -> Facts:
         for call in layout.stream_norms
         if call.path not in inside and any(layout.recording.flows(end, call.input) for end in last)
     ]
+    unnormed = [None] * (bool(final) and not inner)
     inner = inner or final  # Blocks that normalise only what they write leave just the last norm on the stream.
     kinds = [name for norm in inner for name in (("LN", "LNPre") if norm.centres else ("RMS", "RMSPre"))]
     return {
         "eps": [norm.eps for norm in inner + final],
-        "normalization_type": kinds,
+        "normalization_type": [*kinds, *unnormed],
         # TL reads this flag as "RMS even if the other norms are not".
         "final_rms": [not norm.centres for norm in final] + [False] * bool(final and "RMS" in kinds),
         "rmsnorm_uses_offset": [n.adds_one for n in inner + final if n.adds_one is not None and not n.centres],
