@@ -40,7 +40,8 @@ class SecondBugInLargerModels(BitNet):
     def preprocess_weights(self, state_dict):
         state_dict = super().preprocess_weights(state_dict)
         if self.cfg.n_heads > 4:
-            state_dict["blocks.1.mlp.out.weight"] = 1.02 * state_dict["blocks.1.mlp.out.weight"]
+            last = f"blocks.{self.cfg.n_layers - 1}.mlp.out.weight"
+            state_dict[last] = 1.02 * state_dict[last]
         return state_dict
 
 

@@ -26,6 +26,16 @@ class Done:
         return found
 
 
+def triggers_of(findings):
+    """An MLP becomes square through its own width, or through a number of heads that sets the stream's."""
+
+    def trigger(finding):
+        is_square = finding.case.config["hidden_size"] == finding.case.config["intermediate_size"]
+        return "square MLP" if is_square and "mlp_bias" not in finding.config else " ".join(finding.config)
+
+    return set(map(trigger, findings))
+
+
 def environment(source=None, **more):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("GITHUB_", "PYTEST_"))}
     return inherited | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, [source, ROOT])))} | more

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import broken_adapters as broken
 import pytest
+from conftest import triggers_of
 
 from harness.checking.claims import load_claims
 from tools.run_scripts import outcomes
@@ -116,10 +117,7 @@ def test_a_wrong_forward_pass_is_reported_once_with_its_first_hook(tmp_path):
 
 def test_one_fault_does_not_mask_another_with_the_same_symptom(check):
     result = check(LLAMA, "compat_invariance", adapter=broken.TwoFaults, profile="ci")["compat_invariance"]
-    assert {frozenset(f.config) for f in new_findings(result)} == {
-        frozenset({"mlp_bias"}),
-        frozenset({"intermediate_size"}),
-    }
+    assert triggers_of(new_findings(result)) == {"mlp_bias", "square MLP"}
 
 
 def test_a_refusal_is_not_a_pass(tmp_path):

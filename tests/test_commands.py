@@ -109,7 +109,7 @@ def test_a_run_that_checked_nothing_never_exits_0(lenscheck, run):
 def test_list_shows_drawn_and_held_fields(capsys):
     assert main(["list", "--arch", "granite"]) == 0
     text = capsys.readouterr().out
-    assert re.search(r"logits_scaling +1.0 \| 2.5 \| 0.25", text)
+    assert re.search(r"logits_scaling +1.0 \| 1.3 to 4.0 \| 0.25 to 0.8", text)
     assert re.search(r"initializer_range +only sets initial weights", text)
 
 

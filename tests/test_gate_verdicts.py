@@ -137,7 +137,7 @@ def test_a_change_that_nothing_explains_fails_if_every_property_ran():
         ("cfg:novelty", "appeared"): "noted",
     }
     assert report.exit_status() == 1
-    assert "became 7.0" in gate_comment.sections(report)["Behaviour diff"][0]
+    assert "became 7)" in gate_comment.sections(report)["Behaviour diff"][0]
     assert gate(LLAMA, "ChangesWhatNoPropertyReads", narrowed=True).exit_status() == 0
 
 

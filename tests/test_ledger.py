@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformer_lens.model_bridge import supported_architectures as shipped
 
-from conftest import REMOTE_CODE, REMOTE_FAMILIES
+from conftest import REMOTE_CODE, REMOTE_FAMILIES, triggers_of
 from harness.cli import main
 from harness.core import conditions
 from harness.core.case import Case
@@ -93,7 +93,7 @@ def test_an_entry_covers_its_bug_hides_no_other_and_is_reported_once_stale(check
 
     assert check("llama", name, adapter=broken.DropsMlpBias, known=str(ledger))[name].status == "known"
     second = check("llama", name, adapter=broken.TwoFaults, known=str(ledger), profile="ci")[name]
-    assert {frozenset(f.config) for f in second.findings if f.is_new()} == {frozenset({"intermediate_size"})}
+    assert triggers_of(f for f in second.findings if f.is_new()) == {"square MLP"}
     mended = check_architecture("llama", properties=[name], known=str(ledger), profile="smoke", out=tmp_path)
     assert (mended.coverage[0].stale_entries, mended.exit_status()) == ([finding.name()], 0)
 
@@ -210,8 +210,10 @@ def test_the_audit_notices_an_entry_that_lacks_a_condition():
     assert {case.config["attention_bias"] for case in wide.passing} == {True}
 
 
-def test_every_packaged_entry_reproduces_without_the_harness(tmp_path):
+@pytest.mark.parametrize("kind", ["text", "vision"])
+def test_every_packaged_entry_reproduces_without_the_harness(tmp_path, kind):
     entries = [entry for entry in read_ledger(PACKAGED).finding if entry.fits_installed_versions()]
+    entries = [entry for entry in entries if ("vision_config" in entry.pinned.config) == (kind == "vision")]
     remote = tuple(f"{key}={REMOTE_CODE / key}" for key in REMOTE_FAMILIES if (REMOTE_CODE / key).is_dir())
     verdicts = iter(
         Session(Options(remote_code=remote)).run_cases([(e.pinned, name) for e in entries for name in e.properties])

@@ -54,6 +54,9 @@ def _first_new_complaint(judge: str, options: Options, silent: Silent) -> str | 
 def draw_silent(keys: list[str], count: int, seed: int, workers: int) -> list[Silent]:
     """An equal share from each area. Where an area runs out, the later ones make up for it."""
     _baselines[:] = itertools.chain(*_each(partial(drawing.baselines, seed=seed), keys, workers))
+    drawing.import_executed(_baselines)
+    live_functions()
+    gc.freeze()
     found: list[Silent] = []
     for done, area in enumerate(AREAS):
         share = (count - len(found)) // (len(AREAS) - done)
@@ -83,11 +86,9 @@ def main() -> None:
     keys = session_for(Options(arch=given.arch or FAMILIES)).architectures.selected
     quieten()
     torch.set_num_threads(1)
-    for key in keys:  # So that whatever TL imports late is there to be mutated.
+    for key in keys:  # Once here, and not in every worker, HF imports each family's code.
         case = session_for(options).architectures.origin(key).space(0).case({}).model_copy(update={"loader": "boot"})
         drawing.Trial(case, False, "forward").run()
-    live_functions()
-    gc.freeze()
     mutants = draw_silent(keys, arguments.count, options.seed, arguments.workers)
     areas = [drawing.area_of(silent.mutant.file) for silent in mutants]
     for judge in arguments.judge or ["run", "adapter_coverage"]:

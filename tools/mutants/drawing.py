@@ -1,6 +1,7 @@
 """Drawing mutants that are silent: each changes a public result, and nothing raises."""
 
 import contextlib
+import importlib
 import io
 import random
 import signal
@@ -16,6 +17,7 @@ import transformer_lens
 from harness.core.case import Case
 from harness.core.options import Options
 from harness.engine.tasks import session_for
+from harness.gate.imports import module_name
 from harness.models.origins import ModelOrigin
 from harness.space.plan import plan
 from tools.mutants.mutating import Mutant, applied, mutants_of
@@ -92,6 +94,12 @@ def _baseline(trial: Trial) -> Baseline:
     return Baseline(trial, results, {Path(file): set(data.lines(file) or ()) for file in data.measured_files()})
 
 
+def import_executed(known: list[Baseline]) -> None:
+    """TL imports some modules only when they are first used."""
+    for file in {file for baseline in known for file, lines in baseline.executed.items() if lines}:
+        importlib.import_module(module_name(file.relative_to(PACKAGE.parent)))
+
+
 def area_of(file: Path) -> str:
     return next(area for area, parts in AREAS.items() if any(part in file.as_posix() for part in parts))
 
@@ -121,16 +129,15 @@ def if_silent(mutant: Mutant, reaching: list[Baseline]) -> Silent | None:
     signal.alarm(_SECONDS)
     differences = []
     bridges: dict[bool, Any] = {}
-    try:
-        with applied(mutant):
+    with applied(mutant), contextlib.ExitStack() as timer:
+        timer.callback(signal.alarm, 0)
+        try:
             for baseline in reaching:
                 results = baseline.trial.run(bridges)
                 if raises_anew(baseline.results, results):
                     return None
                 place = baseline.trial.section + " (compatibility mode)" * baseline.trial.is_compat
                 differences += [f"{place}: {name}" for name in changed(baseline.results, results)]
-    except (Exception, _TooSlow):
-        return None
-    finally:
-        signal.alarm(0)
+        except (Exception, _TooSlow):  # It is not silent.
+            return None
     return Silent(mutant, reaching[0].trial.case, differences[0]) if differences else None

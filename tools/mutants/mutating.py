@@ -122,9 +122,10 @@ def applied(mutant: Mutant | None) -> Iterator[None]:
         if mutant:
             module = compile(mutant.tree(), str(mutant.file), "exec", dont_inherit=True)
             mutated = {(code.co_name, code.co_firstlineno, code.co_freevars): code for code in _code_objects(module)}
-            for function in live_functions():
-                old = function.__code__
-                if old.co_filename == str(mutant.file) and old.co_name != "<lambda>":
-                    undo.callback(setattr, function, "__code__", old)
-                    function.__code__ = mutated.get((old.co_name, old.co_firstlineno, old.co_freevars), old)
+            functions = [function for function in live_functions() if function.__code__.co_filename == str(mutant.file)]
+            if not functions:
+                raise ImportError(f"{mutant.file} was not imported in time, so its mutants would do nothing")
+            for function in (function for function in functions if function.__code__.co_name != "<lambda>"):
+                undo.callback(setattr, function, "__code__", old := function.__code__)
+                function.__code__ = mutated.get((old.co_name, old.co_firstlineno, old.co_freevars), old)
         yield
