@@ -53,7 +53,7 @@ def test_llama_in_4_3_0_fails_only_the_two_core_properties_whose_bugs_it_has(len
 
 
 def test_unmasked_padding_of_strings_is_found_in_4_2_0(lenscheck):
-    options = ["--arch", "BertForMaskedLM", "--property", "padding", "--profile", "smoke", "--no-known"]
+    options = ["--arch", "BertForMaskedLM", "--property", "padding", "--profile", "ci", "--no-known"]
     result = lenscheck("run", *options, source=release("4.2.0")).result("BertForMaskedLM", "padding")
     (finding,) = [f for f in result["findings"] if f["property"] == "padding"]
     assert finding["symptom"] == "strings_ignore_padding: wrong values"

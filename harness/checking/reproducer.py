@@ -199,7 +199,8 @@ class _Script:
             self.imports.add(f"from {_public_module(value)} import {value.__name__}{alias}")
         elif name not in self.definitions:
             self.definitions[name], used = source_of(cast(Hashable, value))
-            namespace = value.__globals__ if inspect.isfunction(value) else vars(sys.modules[value.__module__])
+            plain = inspect.unwrap(value)  # A decorator has the globals of its own module.
+            namespace = plain.__globals__ if inspect.isfunction(plain) else vars(sys.modules[value.__module__])
             for other in used:
                 if other in namespace:
                     self._define(other, namespace[other])
