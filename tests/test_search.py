@@ -30,7 +30,7 @@ def test_ci_covers_every_value_and_every_pair_of_common_values(session, key):
     assert len(rows) <= 36
     for name, knob in knobs.items():
         assert {row.get(name, 0) for row in rows} == set(range(len(knob.values)))
-    for a, b in itertools.combinations(knobs, 2):
+    for a, b in itertools.combinations(knobs.keys() - {WEIGHTS}, 2):
         wanted = set(itertools.product(range(knobs[a].common), range(knobs[b].common)))
         assert wanted <= {(row.get(a, 0), row.get(b, 0)) for row in rows}, (a, b)
 

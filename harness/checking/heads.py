@@ -25,4 +25,4 @@ def attention_bias(bridge: Any, cache: Any, block: str, attn: str, rest: Tensor)
         gain = norm.weight + bool(getattr(norm, "uses_weight_offset", False))
         shift = 0 if getattr(norm, "bias", None) is None else norm.bias
         row = row / scale * gain + shift
-    return row * (rest * row).sum() / row.square().sum().clamp(min=1e-30)
+    return row * ((rest * row).sum() / row.square().sum().clamp(min=torch.finfo(row.dtype).tiny))

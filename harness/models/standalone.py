@@ -23,10 +23,16 @@ def input_of(hf: Any, path: str, x: Tensor, kw: dict[str, Any]) -> Tensor:
     return seen[-1]
 
 
+def huge(like: Tensor) -> float:
+    """A factor that drowns a norm's eps or a soft cap's bend, and does not overflow in this dtype."""
+    return 2**8 if like.dtype == torch.float16 else 2**20
+
+
 def logits_before_cap(hf: Any, head: str, x: Tensor, kw: dict[str, Any]) -> Tensor:
     # A soft cap is linear near zero, so shrinking the head's output switches it off.
-    with hf.get_submodule(head).register_forward_hook(lambda _, __, logits: logits / 2**24):
-        return output(hf, x, kw) * 2**24
+    with hf.get_submodule(head).register_forward_hook(lambda _, __, logits: logits / huge(logits)):
+        logits = output(hf, x, kw)
+    return logits * huge(logits)
 
 
 def centred(values: Tensor) -> Tensor:

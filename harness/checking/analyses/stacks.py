@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harness.checking.analyses.in_hf import Site, streams_at, values_at, weight_and_bias
-from harness.models.standalone import centred, comparable, wave
+from harness.models.standalone import centred, comparable, huge, wave
 
 Options = dict[str, Any]
 Compared = tuple[Tensor, ...]
@@ -73,7 +73,9 @@ def rows_are_hfs_units(
     (active,) = values_at(hf, x, kw, [(projection, "input")])
     weight = weight_and_bias(hf.get_submodule(projection))[0].unflatten(0, (len(rows), -1))
     units = torch.einsum("bpue,ued->ubpd", active.reshape(*rows.shape[1:3], len(rows), -1), weight)
-    fits = [u * (u * rows).sum(0) / u.square().sum(0).clamp(min=1e-30) for u in (units, centred(units))]
+    fits = [
+        u * (u * rows).sum(0) / u.square().sum(0).clamp(min=torch.finfo(u.dtype).tiny) for u in (units, centred(units))
+    ]
     return rows, min(fits, key=lambda fit: float((fit - rows).abs().max()))
 
 
@@ -131,7 +133,7 @@ def through_norm(rows: Tensor, stream: Tensor, norm: Any) -> Tensor:
     if torch.allclose(norm(stream + size), norm(stream), atol=1e-3):
         rows, stream = centred(rows), centred(stream)
     # At this size eps is lost, so the ratio of the two outputs says how much eps adds to the scale.
-    lengths = [(norm(s) - shift).norm(dim=-1, keepdim=True) for s in (stream, stream * 2**20)]
+    lengths = [(norm(s) - shift).norm(dim=-1, keepdim=True) for s in (stream, stream * huge(stream))]
     return rows / stream.square().mean(-1, keepdim=True).sqrt() * lengths[0] / lengths[1]
 
 

@@ -92,7 +92,9 @@ def forms_of_attention_agree(
     """The plain effective attention lacks only HF's dt, and is the sum over state coordinates where those are kept."""
     attention = cached_mixers(bridge, text, eager_scan).compute_ssm_effective_attention
     plain, scaled = attention(layer), attention(layer, include_dt_scaling=True)
-    dt = nearest((scaled * plain).sum(-2) / plain.square().sum(-2).clamp(min=1e-30), inside_mixer(hf, text, path))
+    dt = nearest(
+        (scaled * plain).sum(-2) / plain.float().square().sum(-2).clamp(min=1e-30), inside_mixer(hf, text, path)
+    )
     forms = [plain]
     if hf.get_submodule(path).A_log.ndim == 2:  # Only Mamba-1 decays each state coordinate at its own rate.
         forms.append(attention(layer, per_state_coord=True).sum(2))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from harness.checking.analyses.in_hf import side_by_side, weight_and_bias
-from harness.models.standalone import wave
+from harness.models.standalone import huge, wave
 
 Layer = dict[str, Any]
 Layers = dict[int, Layer]
@@ -140,7 +140,7 @@ def position_table_is_hfs(bridge: Any, hf: Any, text: Tensor, path: str) -> Comp
 def gain_of(norm: Any, like: Tensor) -> Tensor:
     """What a norm multiplies each dimension by, whether it stores that or its distance from one."""
     signs = (torch.arange(like.shape[-1]) % 2 * 2 - 1).to(like)[None, None]
-    return ((norm(signs * 2**20) - norm(signs * 0)) * signs)[0, 0]
+    return ((norm(signs * huge(signs)) - norm(signs * 0)) * signs)[0, 0]
 
 
 def singular_vectors_are_hfs(
