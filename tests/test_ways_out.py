@@ -197,7 +197,7 @@ def test_an_error_that_fades_in_float64_counts_unless_hf_rounds_as_badly(check):
 def ill_conditioned(hf, x):
     """A difference that float32 cannot hold, computed in two orders."""
     logits = hf(x).logits
-    return (logits + 3000) - 3000, (logits - 5000) + 5000
+    return (logits + 6000) - 6000, (logits - 10000) + 10000
 
 
 def test_rounding_that_hf_shares_is_dismissed_and_counted(check):
