@@ -8,8 +8,8 @@ from pathlib import Path
 
 import broken_adapters as broken
 import pytest
-from conftest import triggers_of
 
+from conftest import triggers_of
 from harness.checking.claims import load_claims
 from tools.run_scripts import outcomes
 

@@ -33,7 +33,8 @@ Measure = tuple[str, float, float]  # What, ours, theirs.
 class Bench:
     def __init__(self, keys: list[str], seed: int, folder: Path) -> None:
         self._seed, self._folder = seed, folder
-        self._selection = [f"--arch={key}" for key in keys]
+        # As globs, since a key that is named exactly must be available.
+        self._selection = [f"--arch={key[:-1]}?" for key in keys]
 
     def _python(self, *arguments: str, source: Path = ROOT) -> tuple[float, str]:
         started, environment = time.perf_counter(), os.environ | {"PYTHONPATH": str(source)}

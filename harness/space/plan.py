@@ -50,7 +50,7 @@ def checkpoint_plan(space: Space) -> dict[Share, list[Row]]:
     gated hooks, edits in place and left padding."""
     inputs = space.knobs.get(INPUT_SHAPE)
     plain: list[Row] = [{}, *({INPUT_SHAPE: Choice(kind)} for kind in range(1, inputs.ordinary if inputs else 0))]
-    moved = {name: Choice(1) for name in ("loader", "hook_flags", "edit", "padding") if name in space.knobs}
+    moved: Row = {name: Choice(1) for name in ("loader", "hook_flags", "edit", "padding") if name in space.knobs}
     rows = [row | space.pinned for row in [plain[0], moved, *plain[1:]]]
     return {"few": rows[:1], "some": rows, "all": rows}
 
