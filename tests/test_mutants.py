@@ -12,6 +12,12 @@ def stacks():
     return [baseline for baseline in drawing.baselines("LlamaForCausalLM", 0) if baseline.trial.section == "stacks"]
 
 
+def test_a_wrong_entropy_in_the_logit_lens_is_not_set_aside(stacks):
+    file = drawing.PACKAGE / "tools" / "analysis" / "logit_lens.py"
+    mutant = next(m for m in mutants_of(file, set(range(1000))) if "-> `log_probs.exp() / log_probs`" in str(m))
+    assert "decompositions" in next(judges.run(mutant, stacks[0].trial.case, Options(profile="smoke")))
+
+
 def test_a_mutant_counts_only_if_it_is_silent_and_then_a_run_catches_it(stacks):
     file = drawing.PACKAGE / "ActivationCache.py"
     mutants = mutants_of(file, set().union(*(baseline.executed[file] for baseline in stacks)))

@@ -70,13 +70,16 @@ class Entry(Conditional):
 
     def _leaves_trace(self, case: Case, failure: Failure) -> bool:
         """A bug in the forward pass blocks every other property on its cases. Now and then it moves the output by just
-        under the tolerance, and a gradient or an inner tensor by just over it."""
+        under the tolerance, and a gradient or an inner tensor by just over it. And with one token, wrong attention
+        scores never reach the output."""
+        is_unweighted = case.length == 1 and (failure.where or "").endswith("hook_attn_scores")
         outputs = {"hf_parity", "compat_invariance"} if failure.mode == "compat" else {"hf_parity"}
         return (
             bool(outputs & {*self.properties} and (self.when or self.unless))
             and any(symptom.endswith("wrong values") for symptom in self.symptoms)
             and failure.property not in outputs
-            and (failure.error or 1.0) < NEAR_MISS
+            and failure.error is not None
+            and (failure.error < NEAR_MISS or is_unweighted)
             and self.expects(case, failure.mode, failure.adapter)
         )
 

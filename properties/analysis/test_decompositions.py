@@ -175,8 +175,7 @@ def draw_readout(random: Random, length: int = 0) -> Options:
 
 def check_readouts(specimen: Specimen, check: Check) -> None:
     random, (batch, length) = specimen.random("readouts"), specimen.cache["resid_pre", 0].shape[:2]
-    last: Options = {"sites": [blocks_in_hf(specimen)[-1].post], "options": {"layers": [-1], "positions": None}}
-    if not check.holds(readouts.lens_reads_hfs_streams, **last, rerun=False):
+    if not check.holds(readouts.last_entry_reads_hfs_stream, site=blocks_in_hf(specimen)[-1].post):
         check.note("logit_lens does not give this model's output, which the property logit_lens judges")
         return
     for _ in range(DRAWS):

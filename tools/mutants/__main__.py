@@ -17,6 +17,7 @@ from harness.core.case import Case
 from harness.core.options import Options, add_options, add_workers
 from harness.engine.sandbox import quieten
 from harness.engine.tasks import session_for
+from harness.space.plan import REFERENCE_FAMILIES
 from tools.mutants import drawing, judges
 from tools.mutants.drawing import AREAS, Baseline, Silent
 from tools.mutants.mutating import Mutant, live_functions
@@ -67,7 +68,7 @@ def draw_silent(keys: list[str], count: int, seed: int, workers: int) -> list[Si
 
 
 def judged(judge: str, mutants: list[Silent], options: Options, workers: int) -> Iterator[str | None]:
-    cases = {silent.case.architecture: silent.case for silent in mutants}.values()
+    cases = {baseline.trial.case.architecture: baseline.trial.case for baseline in _baselines}.values()
     for complaints, answers in list(_each(partial(_complaints_without_mutant, judge, options), cases, workers)):
         _old_complaints.update(complaints)
         judges.BASE_ANSWERS.update(answers)
@@ -83,7 +84,7 @@ def main() -> None:
     arguments = parser.parse_args()
     given = Options.parsed(arguments)
     options, say = Options(seed=given.seed, profile=given.profile), partial(print, file=sys.stdout, flush=True)
-    keys = session_for(Options(arch=given.arch or FAMILIES)).architectures.selected
+    keys = session_for(Options(arch=(*(given.arch or FAMILIES), *REFERENCE_FAMILIES))).architectures.selected
     quieten()
     torch.set_num_threads(1)
     for key in keys:  # Once here, and not in every worker, HF imports each family's code.

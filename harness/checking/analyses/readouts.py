@@ -50,6 +50,14 @@ def lens_reads_hfs_streams(
     return readout_against(result.readout, logits, options)
 
 
+def last_entry_reads_hfs_stream(
+    cache: Any, hf: Any, x: Tensor, kw: Options, final_norm: str, site: Site
+) -> tuple[Tensor, Tensor]:
+    """Only the logits, which is as much as the property logit_lens judges."""
+    ((stream, _),) = streams_at(hf, x, kw, [site])
+    return cache.logit_lens(layers=[-1], positions=None).readout.values, read_out_by_hf(hf, final_norm, stream[None])
+
+
 def readout_is_hfs(bridge: Any, hf: Any, final_norm: str, hf_resid: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """logit_readout of any vectors is what HF's final norm and head make of them."""
     from transformer_lens.tools.analysis import logit_readout
