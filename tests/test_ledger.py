@@ -199,6 +199,23 @@ def test_a_forward_bug_explains_only_a_faint_error_on_its_own_cases(activation, 
     assert read_ledger(PACKAGED).entry_for(case, failure) == ("t5gemma-fixed-activation" if is_known else None)
 
 
+@pytest.mark.parametrize(
+    ("scaled", "length", "hook", "is_known"),
+    [
+        (False, 1, "hook_attn_scores", True),
+        (True, 1, "hook_attn_scores", False),
+        (False, 2, "hook_attn_scores", False),
+        (False, 1, "hook_z", False),
+    ],
+)
+def test_a_forward_bug_explains_wrong_scores_only_for_one_token_of_its_own_cases(scaled, length, hook, is_known):
+    config = {"scale_attn_weights": scaled, "scale_attn_by_inverse_layer_idx": False}
+    case = Case(architecture="GPT2LMHeadModel", config=config, length=length)
+    place = {"where": f"blocks.0.attn.{hook}", "adapter": {"components": ["JointQKVAttentionBridge"]}}
+    failure = Failure(property="hook_values", symptom="holds: wrong values", error=0.5, **place)
+    assert bool(read_ledger(PACKAGED).entry_for(case, failure)) == is_known
+
+
 def test_the_audit_notices_an_entry_that_lacks_a_condition():
     (entry,) = [entry for entry in read_ledger(PACKAGED).finding if entry.id == "neox-no-bias"]
     *_, outcome = Session(Options(profile="smoke")).check("GPTNeoXForCausalLM", ["builds"])

@@ -2,12 +2,15 @@
 
 import importlib.util
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import transformers
 from broken_adapters import Llama, MiniCPMCrashes, MiniCPMReadsCustomField, MiniCPMScaleOnlyInTransform, SameWrongFactor
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from harness.api import check_architecture
 from harness.core.errors import UsageError
 from harness.core.options import Options
 from harness.engine.session import Session
@@ -33,6 +36,35 @@ def test_custom_code_builds_real_models_through_both_loaders(check):
     (finding,) = [finding for finding in scale(Llama).findings if finding.is_new()]
     assert list(finding.config) == ["output_multiplier"]
     assert outcomes([Path(finding.reproducer)]) == ["AssertionError"]
+
+
+class CrashesInPreparing(Toy):
+    def prepare_loading(self, name, options):
+        raise KeyError("rope_scaling")
+
+
+class PatchBreaksOneValue(Toy):
+    def prepare_loading(self, name, options):
+        model_class = get_class_from_dynamic_module("modeling_toy.ToyForCausalLM", name)
+
+        def post_init(model):
+            assert model.config.hidden_act == "silu"
+            transformers.LlamaForCausalLM.post_init(model)
+
+        model_class.post_init = post_init
+
+
+@pytest.mark.parametrize("adapter", [CrashesInPreparing, PatchBreaksOneValue])
+def test_an_adapter_that_breaks_the_custom_code_is_blamed(tmp_path, adapter):
+    code = shutil.copytree(CUSTOM_CODE, tmp_path / adapter.__name__)
+    report = check_architecture("ToyForCausalLM", adapter=adapter, properties=["builds"], remote_code=str(code))
+    assert report.exit_status() == 2
+    assert "the adapter's prepare_loading fails" in report.results[0].reason
+
+
+def test_a_key_whose_code_is_given_counts_as_named():
+    options = Options(arch=("mini*",), remote_code=(f"MiniCPMForCausalLM={CUSTOM_CODE}",))
+    assert Session(options).survey().named == ["MiniCPMForCausalLM"]
 
 
 def test_custom_code_runs_only_when_asked(tmp_path):

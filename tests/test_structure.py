@@ -180,6 +180,18 @@ def test_a_warning_excuses_only_the_step_that_it_names(monkeypatch, flag, is_exc
     assert (faults(GPT2, "weight_processing", Warns) == set()) == is_excused
 
 
+@pytest.mark.parametrize("is_true", [True, False])
+def test_a_warning_that_blames_the_adapter_must_be_true_of_it(monkeypatch, is_true):
+    class Warns(Gpt2):
+        supports_fold_value_biases = not is_true
+
+        def postprocess_weights(self, bridge):
+            warnings.warn("Warns does not support fold_value_biases", stacklevel=1)
+
+    monkeypatch.setattr(ProcessWeights, "fold_value_biases", staticmethod(lambda weights, *_, **__: weights))
+    assert (faults(GPT2, "weight_processing", Warns) == set()) == is_true
+
+
 def test_a_warning_that_names_places_excuses_no_others():
     heard = ["Adapter does not fold blocks.N.ln1: no way in.", "fold_ln could not reach the experts of blocks.1, so"]
     places = ["blocks.0.ln1", "blocks.1.ln2", "blocks.0.ln2", "blocks.10.ln2", "ln_final"]

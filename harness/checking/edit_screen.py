@@ -15,7 +15,7 @@ from harness.checking.edit_probes import Spec, compared_gradients, seen_by_backw
 from harness.checking.hook_values import best_reading
 from harness.checking.hooks import by_kind, canonical_names, guilty_families, guilty_groups
 from harness.checking.meanings.place import Form, Place, arranged
-from harness.core.outcomes import NEAR_MISS, without_layers
+from harness.core.outcomes import NEAR_MISS
 from harness.models.specimen import Specimen, once
 from harness.models.standalone import wave, weighted_sum
 from harness.models.tolerance import relative_error, tolerance
@@ -137,10 +137,8 @@ def screened(
     """
     errors = [(target, _gradient_error(specimen, target, gradients.get(target.name), in_place)) for target in targets]
     worst = max((error for _, error in errors if error < NEAR_MISS), default=0.0)
-    misses: dict[str, list[str]] = {}
-    for target, _ in sorted((pair for pair in errors if pair[1] >= worst), key=lambda pair: -pair[1]):
-        misses.setdefault(without_layers(target.name), []).append(target.name)
-    kept = {name for names in misses.values() for name in names[:_LAYERS_IN_DOUBT]}
+    misses = [target.name for target, error in sorted(errors, key=lambda pair: -pair[1]) if error >= worst]
+    kept = {name for names in by_kind(misses).values() for name in names[:_LAYERS_IN_DOUBT]}
     return [(target, error) for target, error in errors if error <= tolerance() or target.name in kept]
 
 

@@ -20,6 +20,9 @@ WORST_FIRST: tuple[Status, ...] = ("error", "failed", "known", "passed", "not_ap
 Mode = Literal["raw", "compat"]
 Signature = tuple[str, str, str]
 
+ABOUT_OUTPUT: dict[Mode, set[str]] = {"raw": {"hf_parity"}, "compat": {"hf_parity", "compat_invariance"}}
+"""In each mode, the properties that say whether the forward pass is right."""
+
 
 class Kind(str, Enum):
     HELD = "held"

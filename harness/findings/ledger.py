@@ -13,7 +13,7 @@ from harness.core.case import Case, Frozen
 from harness.core.conditions import Clause, Conditional, matches_any
 from harness.core.files import parse_toml, read_model
 from harness.core.options import Options
-from harness.core.outcomes import NEAR_MISS, TOLERANCE, Failure, without_layers
+from harness.core.outcomes import ABOUT_OUTPUT, NEAR_MISS, TOLERANCE, Failure, without_layers
 from harness.core.refusals import Refusal, packaged_refusals
 
 PACKAGED = Path(__file__).parent.with_name("known_findings.toml")
@@ -73,7 +73,7 @@ class Entry(Conditional):
         under the tolerance, and a gradient or an inner tensor by just over it. And with one token, wrong attention
         scores never reach the output."""
         is_unweighted = case.length == 1 and (failure.where or "").endswith("hook_attn_scores")
-        outputs = {"hf_parity", "compat_invariance"} if failure.mode == "compat" else {"hf_parity"}
+        outputs = ABOUT_OUTPUT[failure.mode]
         return (
             bool(outputs & {*self.properties} and (self.when or self.unless))
             and any(symptom.endswith("wrong values") for symptom in self.symptoms)

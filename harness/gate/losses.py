@@ -1,12 +1,11 @@
 """Lost coverage: what passed on the base and is not compared on the head."""
 
-from harness.core.outcomes import WAYS_OUT, Kind, Signature, Verdict
+from harness.core.outcomes import ABOUT_OUTPUT, WAYS_OUT, Kind, Signature, Verdict
 from harness.core.results import Finding
 from harness.gate.pairs import Pair, finding_on
 
 LOST_COVERAGE = "lost coverage"
 _CLAIM = "What passed on the base can still be checked on the head."
-_ABOUT_OUTPUT = ("hf_parity", "compat_invariance")
 
 
 def refusals_in(verdict: Verdict) -> list[str]:
@@ -23,7 +22,7 @@ def lost_coverage(pairs: list[Pair], remedies: set[Signature]) -> dict[str, Find
         (pair.case.model_dump_json(), failure.mode)
         for pair in pairs
         for failure in pair.before.failures
-        if failure.property in _ABOUT_OUTPUT
+        if failure.property in ABOUT_OUTPUT[failure.mode]
     }
     by_reason: dict[str, Finding] = {}
     losses: dict[str, Finding] = {}

@@ -39,6 +39,7 @@ class Architectures:
         return (key if self._adapter else catalog.select([key], self.adapters)[0][0]), source
 
     def _select(self) -> tuple[list[str], list[str]]:
+        """The selected keys, and those of them that the user named. These must not go unchecked."""
         patterns = list(self._options.arch)
         known = [*self.adapters, *self._remote]
         if self._released is not None and not patterns:
@@ -49,7 +50,8 @@ class Architectures:
             key = catalog.select_one(patterns[0], known)
             self.adapters[key] = self._adapter
             return [key], [key]
-        return catalog.select(patterns or ["*"], self.adapters)
+        selected, named = catalog.select(patterns or ["*"], self.adapters)
+        return selected, [key for key in selected if key in named or key in self._remote]
 
     @contextlib.contextmanager
     def opened(self, key: str) -> Iterator[Origin]:
@@ -86,7 +88,7 @@ class Architectures:
     def _remote_origin(self, key: str) -> Origin:
         text = self._remote[key]
         source, _, revision = (str(Path(text).resolve()), "", "") if Path(text).exists() else text.partition("@")
-        return RemoteCode(key, source, revision or None)
+        return RemoteCode(key, source, revision or None, self.adapters[key])
 
     def space(self, origin: Origin, seed: int) -> Space:
         space = origin.space(seed)

@@ -38,7 +38,8 @@ class RemoteCode(ModelOrigin):
 
     is_custom_code = True
 
-    def __init__(self, key: str, source: str, revision: str | None) -> None:
+    def __init__(self, key: str, source: str, revision: str | None, adapter: type) -> None:
+        self._adapter_modules = {base.__module__ for base in adapter.__mro__[:-1]}
         steps = (
             Step("", remote_building.remote_config_class, source, revision),
             Step("", remote_building.remote_model_class, key, source, revision),
@@ -47,7 +48,7 @@ class RemoteCode(ModelOrigin):
             config_class, model_class = (Loaded(perform([step]), step) for step in steps)
             self._released = _released_values(key, source, revision)
         except Exception as error:  # It is someone else's code, and can raise anything.
-            raise UnavailableError(f"cannot load the model code in {source}: {_whose_fault(error)}") from error
+            raise UnavailableError(f"cannot load the model code in {source}: {self._whose_fault(error)}") from error
         super().__init__(key, model_class.value, config_class.value)
         self._classes, self._location = (config_class, model_class), (source, revision)
         self._call_defaults: dict[str, Any] = {"zeros": [], "switches": [], "same_noise": False}
@@ -93,7 +94,7 @@ class RemoteCode(ModelOrigin):
                 self._call_defaults["same_noise"] = not torch.equal(*self._outputs({}, passes=2))
                 return
             failures.append(failure)
-        raise UnavailableError(f"no tiny model of this code runs: {_whose_fault(failures[0])}") from failures[0]
+        raise UnavailableError(f"no tiny model of this code runs: {self._whose_fault(failures[0])}") from failures[0]
 
     def _ways_to_run(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         """Changes to the config, each with the further arguments of a pass."""
@@ -131,7 +132,26 @@ class RemoteCode(ModelOrigin):
         try:
             return None if self._outputs(row)[0].isfinite().all() else ValueError("its output is not finite")
         except Exception as error:  # It is someone else's code, and can raise anything.
+            if row and self._is_adapters(error):  # Dropping the value would hide the fault.
+                raise UnavailableError(f"with another {', '.join(row)}, {self._whose_fault(error)}") from error
             return error
+
+    def _is_adapters(self, error: BaseException) -> bool:
+        """Whether it arose in the adapter's preparations or patches, and not in model code that those call."""
+        modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+        owners = [name for name in modules if name in self._adapter_modules or name.startswith("transformers_modules")]
+        return bool(owners) and owners[-1] in self._adapter_modules
+
+    def _whose_fault(self, error: BaseException) -> str:
+        if isinstance(error, ModuleNotFoundError) or "pip install" in str(error):
+            return f"it needs a package that is not installed, which is no fault of the adapter. {one_line(error)}"
+        if isinstance(error, OSError):
+            return one_line(error)
+        if self._is_adapters(error):
+            verdict = "the adapter's prepare_loading fails, or a patch that it made"
+        else:
+            verdict = f"the code fails on transformers {transformers.__version__}, before TL wraps anything"
+        return f"{verdict}.\n{''.join(traceback.format_exception(type(error), error, error.__traceback__, limit=-4))}"
 
 
 def _released_values(key: str, source: str, revision: str | None) -> dict[str, Any]:
@@ -140,17 +160,3 @@ def _released_values(key: str, source: str, revision: str | None) -> dict[str, A
     before = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=True).to_dict()
     after = remote_building.prepared_config(key, source, revision).to_dict()
     return stored | {name: value for name, value in after.items() if name not in before or before[name] != value}
-
-
-def _whose_fault(error: BaseException) -> str:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if isinstance(error, ModuleNotFoundError) or "pip install" in str(error):
-        return f"it needs a package that is not installed, which is no fault of the adapter. {one_line(error)}"
-    if isinstance(error, OSError):
-        return one_line(error)
-    in_model = any(str(frame.f_globals.get("__name__")).startswith("transformers_modules") for frame in frames)
-    if not in_model and any(frame.f_code.co_name == "prepare_loading" for frame in frames):
-        verdict = "the adapter's prepare_loading fails"
-    else:
-        verdict = f"the code fails on transformers {transformers.__version__}, before TransformerLens wraps anything"
-    return f"{verdict}.\n{''.join(traceback.format_exception(type(error), error, error.__traceback__, limit=-4))}"

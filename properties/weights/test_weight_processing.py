@@ -103,7 +103,7 @@ def refactored_w_o_is_orthonormal(bridge: Any, attn: str) -> Pair:
 
 
 def _said(specimen: Specimen, flag: str, place: str) -> Callable[[], str | None]:
-    return lambda: announcement(specimen.notices, flag, place)
+    return lambda: announcement(specimen.notices, flag, place, specimen.adapter)
 
 
 def _attentions(specimen: Specimen) -> Iterator[str]:

@@ -41,6 +41,13 @@ class RouterLeftOut(Mixtral):
         self.component_mapping["blocks"].submodules["mlp"] = type(mlp)(name=mlp.name, config=self.cfg)
 
 
+class NoExpertWeights(Mixtral):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        mlp = sublayer(self, "mlp")
+        mlp.hook_aliases = {k: v for k, v in mlp.hook_aliases.items() if k != "hook_expert_weights"}
+
+
 class UsualEpsilon(Llama):
     def __init__(self, cfg):
         super().__init__(cfg)
@@ -109,6 +116,7 @@ PLANTED = [
     ("hook_surface", LLAMA, NoValueHook, ""),
     ("hook_surface", NEOX, AlwaysParallel, "use_parallel_residual"),
     ("hook_surface", MIXTRAL, RouterLeftOut, ""),
+    ("hook_surface", MIXTRAL, NoExpertWeights, ""),
     ("config_values", LLAMA, UsualEpsilon, "rms_norm_eps"),
     ("config_values", LLAMA, UsualActivation, "hidden_act"),
     ("config_values", NEOX, ParallelInNameOnly, "use_parallel_residual"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from harness.checking.meanings.component import router_meanings
 from harness.checking.structure.facts import adds_positions_to_stream, rotates
 from harness.checking.structure.layout import Attention, Block, Layout, layout_of
 from harness.checking.structure.wrappers import is_a, wrappers
@@ -25,7 +26,7 @@ _HOOKS_OF_FLAG = {
 def promised_hooks(specimen: Specimen) -> list[str]:
     """Those that need no flag. Where a whole component is missing, only its `hook_out` is listed."""
     layout = layout_of(specimen)
-    hooks = [*_outside_blocks(specimen, layout), *_of_norms(specimen, layout)]
+    hooks = [*_outside_blocks(specimen, layout), *_of_norms(specimen, layout), *_of_routers(specimen)]
     for name, block in named_blocks(specimen):
         hooks += [f"{name}.{hook}" for hook in _of_block(specimen, name, block)]
     return list(dict.fromkeys(hooks))
@@ -67,6 +68,17 @@ def _of_norms(specimen: Specimen, layout: Layout) -> Iterator[str]:
         yield "ln_final.hook_out"
     for name in filter(_DOCUMENTED_NORM.fullmatch, names):
         yield from (f"{name}.{hook}" for hook in ("hook_in", "hook_scale", "hook_normalized", "hook_out"))
+
+
+def _of_routers(specimen: Specimen) -> Iterator[str]:
+    """Where HF's router returns its choice and the weights, they are hooks of the router and of the MLP around it."""
+    components = dict(wrappers(specimen).values())
+    for path, (name, component) in wrappers(specimen).items():
+        if is_a(component, "MoERouterBridge") and hasattr(component, "weights_index"):  # Older releases have neither.
+            parent = name.rpartition(".")[0]
+            owners = [name, *[parent] * is_a(components.get(parent), "MoEBridge")]
+            for hook, places in router_meanings(specimen.trace, path).items():
+                yield from (f"{owner}.{hook}" for owner in owners if places)
 
 
 def _of_block(specimen: Specimen, name: str, block: Block) -> Iterator[str]:
