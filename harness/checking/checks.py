@@ -35,6 +35,9 @@ from harness.models.traits import adapter_traits
 Text = str | Callable[[], str | None] | None
 """Words, or a function that is asked for them only after a failure."""
 
+Answers = dict[str, list[tuple[Tensor, ...]]]
+"""Probe -> what it expected each time, with the terms that give its size."""
+
 
 class Hint(NamedTuple):
     words: str
@@ -78,7 +81,7 @@ class Check:
         self._hooks: dict[str, str | None] = {}
         self._described: set[Signature] = set()
         self._caching_is_neutral = False
-        self.hf_answers: dict[str, list[Tensor]] | None = None  # Set it to keep what each probe expected.
+        self.hf_answers: Answers | None = None  # Set it to keep what each probe expected.
 
     def verdict(self) -> Verdict:
         return Verdict(condensed(self._outcomes), self._hooks)
@@ -108,7 +111,7 @@ class Check:
         except Exception as crash:
             return self.record(self._crashed(call, crash))
         if self.hf_answers is not None and any("hf" in name.split("_") for name in _parameters(probe)):
-            self.hf_answers.setdefault(probe.__name__, []).append(expected)
+            self.hf_answers.setdefault(probe.__name__, []).append((expected, *(term.detach() for term in terms)))
         allowed = 0.0 if exact else tolerance()
         if error <= allowed:
             return self.record(Outcome(Kind.HELD, error=error))

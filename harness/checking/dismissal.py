@@ -131,11 +131,12 @@ def _hf_rounding(first: Evaluation, second: Evaluation, probe: str) -> float:
     """How far HF is from itself: in its output, in what the probe asked of it, and in its gradients if they count."""
     if first.specimen is None or second.specimen is None:
         return 0.0
-    pairs = [(first.specimen.hf_logits, second.specimen.hf_logits)]
-    pairs += zip(first.hf_answers.get(probe, []), second.hf_answers.get(probe, []), strict=False)
+    pairs: list[tuple[Tensor, ...]] = [(first.specimen.hf_logits, second.specimen.hf_logits)]
+    answers = zip(first.hf_answers.get(probe, []), second.hf_answers.get(probe, []), strict=False)
+    pairs += [(one[0], *other) for one, other in answers]  # An answer that cancels to nothing is judged by its terms.
     if first.specimen.is_traced and second.specimen.is_traced:
         pairs += zip(first.specimen.trace.stream_gradients(), second.specimen.trace.stream_gradients(), strict=False)
-    errors = (relative_error(one.double(), other.double()) for one, other in pairs)
+    errors = (relative_error(*(tensor.double() for tensor in pair)) for pair in pairs)
     return max((error for error in errors if error < _NO_ROUNDING), default=0.0)
 
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from harness.checking import blame
-from harness.checking.checks import Check, Stop
+from harness.checking.checks import Answers, Check, Stop
 from harness.checking.claims import Claim
 from harness.checking.reproducer import script_for
 from harness.core.case import Case
@@ -45,7 +44,7 @@ def stages_before(claims: dict[str, Claim], name: str, mode: Mode) -> list[Stage
 class Evaluation:
     verdicts: dict[str, Verdict]
     specimen: Specimen | None = None
-    hf_answers: dict[str, list[Tensor]] = field(default_factory=dict)  # By probe, if they were asked for.
+    hf_answers: Answers = field(default_factory=dict)  # If they were asked for.
 
 
 @dataclass
@@ -79,9 +78,7 @@ class Evaluator:
     def _modes(self, name: str) -> tuple[Mode, ...]:
         return self.claims[name].modes if self.origin.has_model else ("raw",)
 
-    def _run_stages(
-        self, specimen: Specimen, names: Sequence[str], answers: dict[str, list[Tensor]] | None
-    ) -> dict[Stage, Verdict]:
+    def _run_stages(self, specimen: Specimen, names: Sequence[str], answers: Answers | None) -> dict[Stage, Verdict]:
         def before(stage: Stage) -> list[Stage]:
             return stages_before(self.claims, *stage) if self.origin.has_model else []
 
@@ -104,7 +101,7 @@ class Evaluator:
                     specimen.notice_patches()
         return done
 
-    def _run(self, specimen: Specimen, claim: Claim, raw: Verdict, answers: dict[str, list[Tensor]] | None) -> Verdict:
+    def _run(self, specimen: Specimen, claim: Claim, raw: Verdict, answers: Answers | None) -> Verdict:
         check = Check(specimen, claim.name, self.refusals, raw.failures)
         check.hf_answers = answers
         try:

@@ -36,11 +36,17 @@ def plan(space: Space, profile: str, run_seed: int) -> dict[Share, list[Row]]:
     pairs, extremes = planner.with_values(designed), planner.extreme_rows()
     # Calls that no model can affect are checked on plain cases, with options that the weights' seed draws.
     plain = [planner.finished({}, number) for number in range(1, 4)]
+    # A detour keeps a row's gated hooks, so a fault behind a gate could hide one that only an edit in place shows.
+    in_place = [planner.finished({"edit": Choice(1)}, 0)] if "edit" in space.knobs else []
     if profile == "ci":
         is_reference = space.key in REFERENCE_FAMILIES
         last = plain[:is_reference] + extremes
-        return {"few": pairs[:_FEW] + last * is_reference, "some": pairs[:_SOME] + last, "all": pairs + last}
-    some = pairs + extremes + plain
+        return {
+            "few": pairs[:_FEW] + last * is_reference,
+            "some": pairs[:_SOME] + in_place + last,
+            "all": pairs + in_place + last,
+        }
+    some = pairs + in_place + extremes + plain
     more = planner.with_values(planner.all_pair_classes(designed), len(pairs)) + planner.random_rows()
     return {"few": pairs[:_SOME] + extremes + plain, "some": some, "all": some + more}
 

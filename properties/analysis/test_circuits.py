@@ -6,6 +6,8 @@ from harness.checking.analyses.weight_circuits import Layer, Layers
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.checking.heads import heads_in_pattern
+from harness.checking.structure.layout import LENGTH
+from harness.checking.structure.promises import named_blocks
 from harness.models.anatomy import blocks, components
 from harness.models.specimen import Specimen
 
@@ -13,6 +15,13 @@ from harness.models.specimen import Specimen
 def module_for(specimen: Specimen, name: str) -> tuple[str, str]:
     path = components(specimen).get(name)
     return ("hf", path) if path and specimen.mode == "raw" else ("bridge", name)
+
+
+def heads_in_hf(specimen: Specimen, block: str) -> int | None:
+    """For a kernel that shows no pattern. cfg has one count, though layers may differ."""
+    theirs = dict(named_blocks(specimen)).get(block)
+    keys = theirs.attentions[0].keys if theirs and theirs.attentions else None
+    return len(keys) if keys is not None and keys.shape[1] == LENGTH else None
 
 
 def describe(specimen: Specimen, block: str) -> Layer:
@@ -29,7 +38,7 @@ def describe(specimen: Specimen, block: str) -> Layer:
     feeds_mlp = normed is not None and read is not None and normed.flatten().equal(read.flatten())
     return {
         "paths": {part: module_for(specimen, name) for part, name in names.items()},
-        "heads": heads_in_pattern(cached, attn) or specimen.bridge.cfg.n_heads,
+        "heads": heads_in_pattern(cached, attn) or heads_in_hf(specimen, block) or specimen.bridge.cfg.n_heads,
         "norm": module_for(specimen, f"{block}.ln2") if feeds_mlp else None,
     }
 

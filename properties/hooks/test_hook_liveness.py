@@ -1,5 +1,5 @@
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -74,11 +74,17 @@ def _hf_heeds(specimen: Specimen, name: str) -> bool:
         return all(hf_responds(specimen, name, specimen.hooked.get(name), edit) for edit in (_gently_edited, edited))
     step = places[0].node.name
 
-    def changes_output(edit: Callable[[Tensor], Tensor]) -> bool:
-        result = run_tapped(
+    def result(edit: Callable[[Tensor], Tensor]) -> Tensor:
+        return run_tapped(
             specimen.eager_hf, specimen.x, specimen.kw, lambda at, t, _: edit(t) if at == step else t, [step]
         )
-        return not agree(result, specimen.trace.output.detach())
+
+    def unedited() -> Iterator[Tensor]:
+        yield specimen.trace.output.detach()
+        yield result(lambda value: value)  # The trace rounds differently, which an ill-conditioned model magnifies.
+
+    def changes_output(edit: Callable[[Tensor], Tensor]) -> bool:
+        return not any(map(partial(agree, result(edit)), unedited()))
 
     return changes_output(_gently_edited) and changes_output(edited)
 

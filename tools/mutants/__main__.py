@@ -3,12 +3,15 @@
 import argparse
 import contextlib
 import gc
+import importlib
 import itertools
 import multiprocessing
+import pickle
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +20,7 @@ from harness.core.case import Case
 from harness.core.options import Options, add_options, add_workers
 from harness.engine.sandbox import quieten
 from harness.engine.tasks import session_for
+from harness.gate.imports import module_name
 from harness.space.plan import REFERENCE_FAMILIES
 from tools.mutants import drawing, judges
 from tools.mutants.drawing import AREAS, Baseline, Silent
@@ -52,12 +56,19 @@ def _first_new_complaint(judge: str, options: Options, silent: Silent) -> str | 
         return next((complaint for complaint in complaints if complaint not in _old_complaints), None)
 
 
+def _prepare_to_mutate(files: Iterable[Path]) -> None:
+    """TL imports some modules only when they are first used."""
+    for file in set(files):
+        importlib.import_module(module_name(file.relative_to(drawing.PACKAGE.parent)))
+    live_functions.cache_clear()
+    live_functions()
+    gc.freeze()
+
+
 def draw_silent(keys: list[str], count: int, seed: int, workers: int) -> list[Silent]:
     """An equal share from each area. Where an area runs out, the later ones make up for it."""
     _baselines[:] = itertools.chain(*_each(partial(drawing.baselines, seed=seed), keys, workers))
-    drawing.import_executed(_baselines)
-    live_functions()
-    gc.freeze()
+    _prepare_to_mutate(file for baseline in _baselines for file, lines in baseline.executed.items() if lines)
     found: list[Silent] = []
     for done, area in enumerate(AREAS):
         share = (count - len(found)) // (len(AREAS) - done)
@@ -68,7 +79,8 @@ def draw_silent(keys: list[str], count: int, seed: int, workers: int) -> list[Si
 
 
 def judged(judge: str, mutants: list[Silent], options: Options, workers: int) -> Iterator[str | None]:
-    cases = {baseline.trial.case.architecture: baseline.trial.case for baseline in _baselines}.values()
+    _prepare_to_mutate(silent.mutant.file for silent in mutants)
+    cases = {silent.case.architecture: silent.case for silent in mutants}.values()
     for complaints, answers in list(_each(partial(_complaints_without_mutant, judge, options), cases, workers)):
         _old_complaints.update(complaints)
         judges.BASE_ANSWERS.update(answers)
@@ -79,6 +91,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=200, help="silent mutants to draw (default: 200)")
     parser.add_argument("--judge", action="append", choices=judges.JUDGES, help="default: run and adapter_coverage")
+    parser.add_argument("--drawn", type=Path, help="keep the mutants in this file, or take them from it if it exists")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="judge only every Nth mutant")
     add_options(parser.add_argument, "arch", "seed", "profile")
     add_workers(parser)
     arguments = parser.parse_args()
@@ -90,7 +104,13 @@ def main() -> None:
     for key in keys:  # Once here, and not in every worker, HF imports each family's code.
         case = session_for(options).architectures.origin(key).space(0).case({}).model_copy(update={"loader": "boot"})
         drawing.Trial(case, False, "forward").run()
-    mutants = draw_silent(keys, arguments.count, options.seed, arguments.workers)
+    if arguments.drawn and arguments.drawn.exists():
+        mutants = pickle.loads(arguments.drawn.read_bytes())
+    else:
+        mutants = draw_silent(keys, arguments.count, options.seed, arguments.workers)
+        if arguments.drawn:
+            arguments.drawn.write_bytes(pickle.dumps(mutants))
+    mutants = mutants[:: arguments.every]
     areas = [drawing.area_of(silent.mutant.file) for silent in mutants]
     for judge in arguments.judge or ["run", "adapter_coverage"]:
         caught: Counter[str] = Counter()

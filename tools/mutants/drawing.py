@@ -1,7 +1,6 @@
 """Drawing mutants that are silent: each changes a public result, and nothing raises."""
 
 import contextlib
-import importlib
 import io
 import random
 import signal
@@ -17,7 +16,6 @@ import transformer_lens
 from harness.core.case import Case
 from harness.core.options import Options
 from harness.engine.tasks import session_for
-from harness.gate.imports import module_name
 from harness.models.origins import ModelOrigin
 from harness.space.plan import plan
 from tools.mutants.mutating import Mutant, applied, mutants_of
@@ -92,12 +90,6 @@ def _baseline(trial: Trial) -> Baseline:
         results = trial.run()
     data = meter.get_data()
     return Baseline(trial, results, {Path(file): set(data.lines(file) or ()) for file in data.measured_files()})
-
-
-def import_executed(known: list[Baseline]) -> None:
-    """TL imports some modules only when they are first used."""
-    for file in {file for baseline in known for file, lines in baseline.executed.items() if lines}:
-        importlib.import_module(module_name(file.relative_to(PACKAGE.parent)))
 
 
 def area_of(file: Path) -> str:
