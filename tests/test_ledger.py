@@ -136,6 +136,15 @@ def test_another_wrong_answer_with_a_known_symptom_is_new(check, key, name, adap
     assert check(key, name, seed=9, adapter=adapter)[name].status == "failed"
 
 
+def test_a_known_bug_is_known_to_the_properties_that_it_blocks(check):
+    assert check("NanoChatForCausalLM", "decompositions")["decompositions"].status == "known"
+
+
+def test_another_wrong_answer_is_new_to_the_properties_that_it_blocks(check):
+    result = check("BitNetForCausalLM", "logit_lens", seed=9, adapter=BitNetLosesLaterOutputs)["logit_lens"]
+    assert result.status == "failed"
+
+
 def test_an_accepted_entry_knows_its_own_wrong_answer(check, tmp_path):
     def scaled(factor):
         return type("Scaled", (broken.Llama,), {"output_logits_scale": lambda _: factor, "__module__": __name__})

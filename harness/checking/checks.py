@@ -180,7 +180,7 @@ class Check:
             outcome = Check(self._specimen, "hook_neutrality", self._refusals)(caching_keeps_output)
             if not outcome:
                 blocked = outcome.failure and self._name != "hook_neutrality"
-                self.record(replace(outcome, kind=Kind.BLOCKED) if blocked else outcome)
+                self.record(outcome.as_obstacle() if blocked else outcome)
                 raise Stop
             self._caching_is_neutral = True
 

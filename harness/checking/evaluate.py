@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -140,7 +140,7 @@ def _blocks(stage: Stage, verdict: Verdict) -> bool:
 
 def _blocked_by(obstacle: Verdict) -> Verdict:
     causes = [outcome for outcome in obstacle.outcomes if outcome.kind is not Kind.HELD]
-    blocking = [replace(outcome, kind=Kind.BLOCKED) for outcome in causes if outcome.failure]
+    blocking = [outcome.as_obstacle() for outcome in causes if outcome.failure]
     return Verdict(tuple(blocking or causes))
 
 

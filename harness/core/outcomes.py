@@ -84,6 +84,11 @@ class Outcome:
     def __bool__(self) -> bool:
         return self.kind is Kind.HELD
 
+    def as_obstacle(self) -> Outcome:
+        """This failure, for a property that it blocks. That one sees too few of the wrong numbers to judge them."""
+        assert self.failure is not None
+        return Outcome(Kind.BLOCKED, failure=self.failure.model_copy(update={"fingerprint": None}))
+
 
 @dataclass(frozen=True)
 class Verdict:
