@@ -11,6 +11,8 @@ import pytest
 
 from conftest import triggers_of
 from harness.checking.claims import load_claims
+from harness.core.options import Options
+from harness.engine.session import Session
 from tools.run_scripts import outcomes
 
 LLAMA, GRANITE, COHERE = "LlamaForCausalLM", "GraniteForCausalLM", "CohereForCausalLM"
@@ -72,6 +74,13 @@ def new_findings(result):
     return [f for f in result.findings if f.known is None and f.property == result.property]
 
 
+def findings_as_they_come(name, architecture, adapter, profile="smoke"):
+    """So that a test need not wait for the rest of the search."""
+    for so_far in Session(Options(arch=(architecture,), profile=profile), adapter=adapter).check(architecture, [name]):
+        assert so_far.results[0].status == "failed" or not new_findings(so_far.results[0])
+        yield from new_findings(so_far.results[0])
+
+
 def test_every_property_has_two_planted_faults():
     counts = Counter(name for name, *_ in PLANTED)
     assert {name: min(counts[name], 2) for name in load_claims()} == dict.fromkeys(load_claims(), 2)
@@ -80,18 +89,18 @@ def test_every_property_has_two_planted_faults():
 @pytest.mark.parametrize(
     ("name", "architecture", "adapter", "trigger"), PLANTED, ids=[f"{p[0]}-{p[2].__name__}" for p in PLANTED]
 )
-def test_planted_fault_is_caught_and_shrunk(check, name, architecture, adapter, trigger):
-    result = check(architecture, name, adapter=adapter, profile="ci" if " " in trigger else "smoke")[name]
-    assert result.status == "failed"
-    assert set(trigger.split()) in [{*finding.config, *finding.settings} for finding in new_findings(result)]
+def test_planted_fault_is_caught_and_shrunk(name, architecture, adapter, trigger):
+    findings = findings_as_they_come(name, architecture, adapter, "ci" if " " in trigger else "smoke")
+    assert set(trigger.split()) in ({*finding.config, *finding.settings} for finding in findings)
 
 
-def test_each_propertys_script_fails_without_the_harness_and_passes_on_a_sound_adapter(check, tmp_path):
+def test_each_propertys_script_fails_without_the_harness_and_passes_on_a_sound_adapter(tmp_path):
     first_of_each = {name: (architecture, adapter) for name, architecture, adapter, _ in reversed(PLANTED)}
     scripts, sound = [], []
     for name, (architecture, adapter) in first_of_each.items():
-        finding = new_findings(check(architecture, name, adapter=adapter)[name])[0]
-        scripts.append(Path(finding.reproducer))
+        finding = next(findings_as_they_come(name, architecture, adapter))
+        scripts.append(tmp_path / f"broken_{name}.py")
+        scripts[-1].write_text(finding.script)
         sound.append(tmp_path / f"sound_{name}.py")
         sound[-1].write_text(re.sub(r".*SUPPORTED_ARCHITECTURES.*\n", "", finding.script))
     results = outcomes(scripts + sound, Path(__file__).parent)  # Some planted files import broken_adapters.
