@@ -6,6 +6,7 @@ from typing import Any
 from harness.core.outcomes import without_layers
 
 _PLACE = re.compile(r"\b\w*blocks\.(?:N|\d+)(?:\.\w+)*")
+_OPTIONAL = ("fold_ln", "center_writing_weights", "fold_value_biases")  # An adapter can switch these off.
 _OTHER_WORDS = {"fold_ln": r"|does not fold \w*blocks\."}
 
 
@@ -13,7 +14,7 @@ def announcement(heard: list[str], flag: str, place: str, adapter: Any = None) -
     """An excuse, if a notice names this flag. One that names places speaks only for those, and one that puts the
     blame on the adapter must be true of it."""
     for notice in heard:
-        if f"does not support {flag}" in notice and getattr(adapter, f"supports_{flag}", True):
+        if flag in _OPTIONAL and f"does not support {flag}" in notice and getattr(adapter, f"supports_{flag}", True):
             continue
         named = _PLACE.findall(notice)
         covers = any(f"{spelling}.".startswith(f"{n}.") for n in named for spelling in (place, without_layers(place)))
