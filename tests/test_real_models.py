@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from conftest import REMOTE_CODE, REMOTE_FAMILIES
+from harness.api import claim
 from harness.core.errors import UsageError
 from harness.core.options import Options
 from harness.engine.recorder import Recorder
@@ -57,6 +58,25 @@ def test_every_report_names_the_checkpoint_and_says_what_holds(checkpoint, tmp_p
 def test_a_wrong_adapter_fails_on_a_prompt(checkpoint, tmp_path):
     chosen = {"arch": (GRANITE,), "property": ("dla_sum",), "prompt": ("abcdefgh",)}
     assert report_of(tmp_path, broken.SameWrongFactor, checkpoint=checkpoint, **chosen).exit_status() == 1
+
+
+def test_a_checkpoint_uses_several_threads_though_the_parent_has_used_them(checkpoint):
+    def threads_after_much_work():
+        return float(torch.ones(2**22).exp().isfinite().all()) * torch.get_num_threads(), 2.0
+
+    @claim(modes=["raw"], needs=[])
+    def test_threads(specimen, check):
+        check(threads_after_much_work)
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        threads_after_much_work()
+        session = Session(Options(checkpoint=checkpoint, case_timeout=1), extra_claims=[test_threads])
+        *_, report = session.check(GRANITE, ["threads"])
+    finally:
+        torch.set_num_threads(before)
+    assert report.results[0].status == "passed"
 
 
 def test_a_prompt_past_the_limit_is_refused(checkpoint, tmp_path):

@@ -154,7 +154,16 @@ class Sandbox:
         faulthandler.disable()
         tempfile.tempdir = self._scratch
         quieten()
-        torch.set_num_threads(1)
+        if self._origin.has_drawn_weights:
+            torch.set_num_threads(1)
+            self._answer(connection)
+        else:
+            # Real weights repay more cores. OpenMP hangs in a thread that used it before the fork, so take a new one.
+            thread = threading.Thread(target=self._answer, args=(connection,))
+            thread.start()
+            thread.join()
+
+    def _answer(self, connection: Connection) -> None:
         # oneDNN compiles a kernel for each new shape, which tiny models never repay.
         with torch.backends.mkldnn.flags(enabled=not self._origin.has_drawn_weights), contextlib.suppress(EOFError):
             while True:
