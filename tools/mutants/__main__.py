@@ -9,7 +9,7 @@ import multiprocessing
 import pickle
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ _baselines: list[Baseline] = []
 _old_complaints: set[str] = set()
 
 
-def _each(work: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
+def _each(work: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Generator[Any, None, None]:
     """In order, each in a fresh process, so that no mutant leaves anything behind for the next."""
     with multiprocessing.get_context("fork").Pool(workers, maxtasksperchild=1) as pool:
         yield from pool.imap(work, items)
@@ -65,22 +65,33 @@ def _prepare_to_mutate(files: Iterable[Path]) -> None:
     gc.freeze()
 
 
-def draw_silent(keys: list[str], count: int, seed: int, workers: int) -> list[Silent]:
+def draw_silent(keys: list[str], count: int, seed: int, workers: int, kept: Path | None) -> list[Silent]:
     """An equal share from each area. Where an area runs out, the later ones make up for it."""
+    by_area: dict[str, list[Silent]] = pickle.loads(kept.read_bytes()) if kept and kept.exists() else {}
+    for area in (area for area in AREAS if area not in by_area):
+        if not _baselines:
+            _take_baselines(keys, seed, workers)
+        share = (count - sum(map(len, by_area.values()))) // (len(AREAS) - len(by_area))
+        with contextlib.closing(_each(_if_silent, drawing.candidates(area, _baselines, seed), workers)) as tried:
+            by_area[area] = list(itertools.islice(filter(None, tried), share))
+        if kept:
+            kept.write_bytes(pickle.dumps(by_area))
+    return list(itertools.chain(*by_area.values()))
+
+
+def _take_baselines(keys: list[str], seed: int, workers: int) -> None:
     _baselines[:] = itertools.chain(*_each(partial(drawing.baselines, seed=seed), keys, workers))
     _prepare_to_mutate(file for baseline in _baselines for file, lines in baseline.executed.items() if lines)
-    found: list[Silent] = []
-    for done, area in enumerate(AREAS):
-        share = (count - len(found)) // (len(AREAS) - done)
-        found += itertools.islice(
-            filter(None, _each(_if_silent, drawing.candidates(area, _baselines, seed), workers)), share
-        )
-    return found
+
+
+def _simplest_case(key: str) -> Case:
+    return session_for(Options()).architectures.origin(key).space(0).case({}).model_copy(update={"loader": "boot"})
 
 
 def judged(judge: str, mutants: list[Silent], options: Options, workers: int) -> Iterator[str | None]:
     _prepare_to_mutate(silent.mutant.file for silent in mutants)
-    cases = {silent.case.architecture: silent.case for silent in mutants}.values()
+    references = {key: _simplest_case(key) for key in REFERENCE_FAMILIES}
+    cases = (references | {silent.case.architecture: silent.case for silent in mutants}).values()
     for complaints, answers in list(_each(partial(_complaints_without_mutant, judge, options), cases, workers)):
         _old_complaints.update(complaints)
         judges.BASE_ANSWERS.update(answers)
@@ -102,15 +113,8 @@ def main() -> None:
     quieten()
     torch.set_num_threads(1)
     for key in keys:  # Once here, and not in every worker, HF imports each family's code.
-        case = session_for(options).architectures.origin(key).space(0).case({}).model_copy(update={"loader": "boot"})
-        drawing.Trial(case, False, "forward").run()
-    if arguments.drawn and arguments.drawn.exists():
-        mutants = pickle.loads(arguments.drawn.read_bytes())
-    else:
-        mutants = draw_silent(keys, arguments.count, options.seed, arguments.workers)
-        if arguments.drawn:
-            arguments.drawn.write_bytes(pickle.dumps(mutants))
-    mutants = mutants[:: arguments.every]
+        drawing.Trial(_simplest_case(key), False, "forward").run()
+    mutants = draw_silent(keys, arguments.count, options.seed, arguments.workers, arguments.drawn)[:: arguments.every]
     areas = [drawing.area_of(silent.mutant.file) for silent in mutants]
     for judge in arguments.judge or ["run", "adapter_coverage"]:
         caught: Counter[str] = Counter()

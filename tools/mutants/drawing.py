@@ -117,6 +117,10 @@ def _give_up(*_: object) -> None:
 
 
 def if_silent(mutant: Mutant, reaching: list[Baseline]) -> Silent | None:
+    try:
+        mutant.code()
+    except SyntaxError:  # Such as a `nonlocal` whose variable is gone.
+        return None
     signal.signal(signal.SIGALRM, _give_up)
     signal.alarm(_SECONDS)
     differences = []

@@ -56,7 +56,11 @@ def adapter_coverage(mutant: Mutant | None, case: Case, options: Options) -> Com
     origin = session_for(options).architectures.origin(case.architecture)
     assert isinstance(origin, ModelOrigin)
     with applied(mutant):
-        summary = run_coverage_checks(origin.wrap(origin.build(case), case), origin.build(case), test_input="abcdefgh")
+        try:
+            bridge = origin.wrap(origin.build(case), case)
+            summary = run_coverage_checks(bridge, origin.build(case), test_input="abcdefgh")
+        except Exception as error:  # A crash tells its user as much as a failed check does.
+            summary = {"checks": [{"name": type(error).__name__, "status": "failed"}]}
     for check in summary["checks"]:
         if check["status"].lower().startswith("fail"):
             yield f"{case.architecture} {check['name']}"

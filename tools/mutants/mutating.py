@@ -38,6 +38,10 @@ class Mutant:
         target.__class__, target.__dict__ = type(replacement), dict(vars(replacement))
         return tree
 
+    @cache  # noqa: B019  A process lives for one mutant.
+    def code(self) -> CodeType:
+        return compile(self.tree(), str(self.file), "exec", dont_inherit=True)
+
     def source(self) -> str:
         return ast.unparse(self.tree())
 
@@ -120,8 +124,8 @@ def applied(mutant: Mutant | None) -> Iterator[None]:
     """Swaps the code of the file's functions, which costs far less than importing TransformerLens again."""
     with contextlib.ExitStack() as undo:
         if mutant:
-            module = compile(mutant.tree(), str(mutant.file), "exec", dont_inherit=True)
-            mutated = {(code.co_name, code.co_firstlineno, code.co_freevars): code for code in _code_objects(module)}
+            codes = _code_objects(mutant.code())
+            mutated = {(code.co_name, code.co_firstlineno, code.co_freevars): code for code in codes}
             functions = [function for function in live_functions() if function.__code__.co_filename == str(mutant.file)]
             if not functions:
                 raise ImportError(f"{mutant.file} was not imported in time, so its mutants would do nothing")
