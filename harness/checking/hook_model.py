@@ -23,7 +23,7 @@ GATED = {
     "use_split_qkv_input": "attn.hook_q_input",
 }
 _RIVALS = {"use_attn_in": "use_split_qkv_input", "use_split_qkv_input": "use_attn_in"}
-_LEVEL = 7  # Deeper than contexts nest here.
+_LEVEL = 99  # Each open context is a level, and no walk has this many steps.
 _FAILURES = {
     "hook_raises": "bridge.run_with_hooks(other, fwd_hooks=[({at}, hook(0)), ({at}, stumble)], **kw)",
     "hook_raises_while_caching": "bridge.hooks([({at}, stumble)])(bridge.run_with_cache)(other, **kw)",
