@@ -1,10 +1,15 @@
 """The mutant tool: a mutant takes effect, only a silent one counts, and a run catches it."""
 
+import importlib
+from pathlib import Path
+
 import pytest
 
 from harness.core.options import Options
+from harness.engine.session import Session
+from harness.gate.imports import module_name
 from tools.mutants import drawing, judges
-from tools.mutants.mutating import mutants_of
+from tools.mutants.mutating import applied, live_functions, mutants_of
 
 
 @pytest.fixture(scope="module")
@@ -12,10 +17,23 @@ def stacks():
     return [baseline for baseline in drawing.baselines("LlamaForCausalLM", 0) if baseline.trial.section == "stacks"]
 
 
-def test_a_wrong_entropy_in_the_logit_lens_is_not_set_aside(stacks):
-    file = drawing.PACKAGE / "tools" / "analysis" / "logit_lens.py"
-    mutant = next(m for m in mutants_of(file, set(range(1000))) if "-> `log_probs.exp() / log_probs`" in str(m))
-    assert "decompositions" in next(judges.run(mutant, stacks[0].trial.case, Options(profile="smoke")))
+@pytest.mark.parametrize(
+    ("key", "name", "file", "line", "change"),
+    [
+        ("LlamaForCausalLM", "decompositions", "tools/analysis/logit_lens.py", 582, "-> `log_probs.exp() / log_probs`"),
+        ("LlamaForCausalLM", "decompositions", "tools/analysis/logit_lens.py", 400, "`True` -> `False`"),
+        ("Mamba2ForCausalLM", "decompositions", "ActivationCache.py", 1247, "-> `if not indices"),
+        ("LlamaForCausalLM", "patching", "patching.py", 491, "`1` -> `2`"),
+        ("T5ForConditionalGeneration", "loss", "model_bridge/transformer_bridge.py", 2669, "`1` -> `2`"),
+    ],
+)
+def test_a_fault_in_shared_code_that_no_adapter_can_plant_is_caught(key, name, file, line, change):
+    mutant = next(mutant for mutant in mutants_of(drawing.PACKAGE / file, {line}) if change in str(mutant))
+    importlib.import_module(module_name(Path(drawing.PACKAGE.name, file)))
+    live_functions.cache_clear()
+    with applied(mutant):
+        reports = Session(Options(profile="smoke")).check(key, [name])
+        assert any(report.results[0].status == "failed" for report in reports)
 
 
 def test_a_mutant_counts_only_if_it_is_silent_and_then_a_run_catches_it(stacks):

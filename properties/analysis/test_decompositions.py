@@ -178,6 +178,8 @@ def check_readouts(specimen: Specimen, check: Check) -> None:
     if not check.holds(readouts.last_entry_reads_hfs_stream, site=blocks_in_hf(specimen)[-1].post):
         check.note("logit_lens does not give this model's output, which the property logit_lens judges")
         return
+    for apply_ln in (True, False):
+        check(readouts.readout_describes_itself, apply_ln=apply_ln)
     for _ in range(DRAWS):
         check(readouts.readout_is_hfs, options=draw_readout(random, length))
         options = {"incl_mid": all(block.is_sequential for block in blocks_in_hf(specimen)) and random.random() < 0.5}
@@ -204,6 +206,8 @@ def check_state_space(specimen: Specimen, check: Check) -> None:
             "where": "eager scan" if eager_scan else "HF's scan",
         }
         held = check(state_space.state_is_hfs, step=random.randrange(specimen.text.shape[1]), **given)
+        if held and not eager_scan:
+            check(state_space.stacks_only_if_every_block_mixes, every=len(mixers) == len(specimen.bridge.blocks))
         # TL calls the effective attention of a gated delta net, which has no skip D, a heuristic.
         has_skip = hasattr(specimen.hf.get_submodule(path), "D")
         if held and has_skip and check(state_space.attention_gives_scan_output, path=path, **given):

@@ -32,7 +32,7 @@ HAS_RESULTS = hasattr(patching, "PatchingResult")
 
 
 def draw_prompts(random: Random, batch: int, length: int) -> Arguments:
-    """A clean and a corrupt batch that differ in every token."""
+    """A clean and a corrupt batch that differ in every token. Give two different sizes, or axes can be mistaken."""
     pairs = torch.tensor([[random.sample(range(8, 16), 2) for _ in range(length)] for _ in range(batch)])
     return {"clean": pairs[..., 0], "corrupt": pairs[..., 1]}
 
@@ -94,10 +94,10 @@ def check_whole_sweeps(check: Check, random: Random, sites: Sites, sound: set[st
             options = random.choice(forms) | random.choice([{}, {"baseline": True}]) if HAS_RESULTS else {}
             sweep: Arguments = {"name": f"get_act_patch_{name}", "parts": parts, "axes": axes, "options": options}
             check(
-                sweeps.whole_sweep_is_hfs, sites=only(sites, *parts), where=name, **sweep, **draw_prompts(random, 2, 2)
+                sweeps.whole_sweep_is_hfs, sites=only(sites, *parts), where=name, **sweep, **draw_prompts(random, 3, 2)
             )
     if HAS_RESULTS and "resid_pre" in possible:
-        check(sweeps.statistics_follow_from_hfs_scores, sites=only(sites, "resid_pre"), **draw_prompts(random, 2, 2))
+        check(sweeps.statistics_follow_from_hfs_scores, sites=only(sites, "resid_pre"), **draw_prompts(random, 2, 3))
 
 
 def check_direct_paths(check: Check, random: Random, sites: Sites) -> None:
@@ -141,7 +141,7 @@ def check_attribution(specimen: Specimen, check: Check, random: Random, sites: S
 def check_interchange(check: Check, random: Random, sites: Sites) -> None:
     layer, (site, _) = random.choice(list(sites["resid_post"].items()))
     given: Arguments = dict(
-        zip(("base", "source"), draw_prompts(random, 3, 3).values(), strict=True), layer=layer, site=site
+        zip(("base", "source"), draw_prompts(random, 3, 4).values(), strict=True), layer=layer, site=site
     )
     forms = ["one", "aligned", "mean"] if hasattr(analysis, "PAD_POSITION") else ["one"]
     for probe, form in [*((interchange.interchange_is_hfs, f) for f in forms), (interchange.das_loss_is_hfs, None)]:
@@ -155,7 +155,7 @@ def check_interchange(check: Check, random: Random, sites: Sites) -> None:
             "batch_size": random.choice([2, 256]),
         }
         if form == "one":  # Only this form may count from the end.
-            options["spans"][0][0][0] -= 3
+            options["spans"][0][0][0] -= 4
         check(probe, options=options, **given)
     check(interchange.bases_span_their_directions, neurons=random.sample(range(8), 3))
 

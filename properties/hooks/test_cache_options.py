@@ -154,7 +154,7 @@ def gradients_are_cut_alike(bridge: Any, x: Tensor, kw: dict[str, Any], name: st
 
 
 def _position_axes(short: dict[str, Tensor], long: dict[str, Tensor]) -> Axes:
-    """The first axis that grows from 5 to 6 with the input. Hooks without one promise nothing about positions."""
+    """The first axis that grows by one with the input. Hooks without one promise nothing about positions."""
     axes: Axes = {}
     for name in (name for name in short if name in long and short[name].ndim == long[name].ndim > 1):
         sizes = list(zip(short[name].shape, long[name].shape, strict=True))
@@ -164,6 +164,8 @@ def _position_axes(short: dict[str, Tensor], long: dict[str, Tensor]) -> Axes:
             axes[name] = sizes.index((5, 6))
         elif (10, 12) in sizes[:1]:
             axes[name] = None
+        elif padded := [axis for axis, (old, new) in enumerate(sizes) if axis and new == old + 1]:
+            axes[name] = padded[0]  # Such as a convolution's output, before HF trims it.
     return axes
 
 
@@ -192,7 +194,10 @@ def _check_each_hooks_axis(specimen: Specimen, check: Check) -> Axes:
         check(pos_slice_cuts_positions, name=name, axis=axes[name], where=name)
     for name in _one_per_component(missed):
         check(caching_hooks_hold, name=name, where=name)
-    return {name: axis for name, axis in axes.items() if axis and name not in miscut + missed and len(short[name]) == 2}
+    usual = {
+        name: axis for name, axis in axes.items() if axis and (len(short[name]), short[name].shape[axis]) == (2, 5)
+    }
+    return {name: axis for name, axis in usual.items() if name not in miscut + missed}
 
 
 def _one_per_component(hooks: list[str]) -> list[str]:

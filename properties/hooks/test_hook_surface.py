@@ -4,7 +4,7 @@ from typing import Any
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.checking.structure.gaps import declaration_for, extent, unmapped, unread
-from harness.checking.structure.promises import gated_hooks, promised_hooks
+from harness.checking.structure.promises import gated_hooks, other_ends, promised_hooks
 from harness.checking.structure.reference import has_reference, reference_bridge
 from harness.checking.structure.wrappers import wrappers
 from harness.models.specimen import Specimen
@@ -86,6 +86,7 @@ def test_hook_surface(specimen: Specimen, check: Check) -> None:
                 check.note("TL's own adapter cannot wrap this model, so there is no reference")
             for name in sorted(_names(reference) - _names(bridge) - set(promised)) if reference else ():
                 check(reference_name_exists, name=name, where=name, unless=partial(declared, name), exact=True)
-    for hook in promised:
+    check.require_cache()
+    for hook in dict.fromkeys([*promised, *other_ends(specimen)]):
         if hook in existing:
             expect(promised_hook_fires, hook)

@@ -10,7 +10,13 @@ from harness.checking.excuses import hf_alone
 from harness.checking.hook_values import best_reading, is_part_of_a_foldable_norm, what_it_holds
 from harness.checking.hooks import hooked_tensors
 from harness.checking.meanings import meanings
+from harness.checking.structure.promises import gated_hooks
 from harness.models.specimen import Specimen
+
+
+def opened_hook_fires(hooked: dict[str, Tensor], hook: str) -> tuple[float, float]:
+    """Once its flag is on, run_with_cache returns a gated hook."""
+    return float(hook in hooked), 1.0
 
 
 def returned_patterns(model: Any, x: Tensor, kw: dict[str, Any]) -> list[Tensor]:
@@ -37,6 +43,9 @@ def test_hook_values(specimen: Specimen, check: Check) -> None:
     if specimen.mode == "compat" and specimen.case.processing.get("refactor_factored_attn_matrices"):
         check.skip("refactoring changes the basis of every head, which weight_processing judges")
     hooked = hooked_tensors(specimen, check)
+    for flag, hook in gated_hooks(specimen) if specimen.flags else ():
+        if flag in specimen.flags and hook not in hooked and hook in specimen.bridge.hook_dict:
+            check(opened_hook_fires, hook=hook, where=hook, exact=True)
     for name in hooked:
         if name not in meanings(specimen):
             check.account_for(name, "no rule finds its tensor in HF's pass")

@@ -73,6 +73,12 @@ def other_returns_are_hfs(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor, T
     return first_difference(actual, {"with labels": logits, "none": True, "one row": one_row})
 
 
+def decoder_defaults_to_shifted_input(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor, Tensor]:
+    """Given no decoder input, the decoder reads its start token and then the input."""
+    shifted = torch.nn.functional.pad(text[:, :-1], (1, 0), value=hf.config.decoder_start_token_id)
+    return bridge(text), output(hf, text, {"decoder_input_ids": shifted})
+
+
 def _hf_rejects_labels(specimen: Specimen, x: Tensor, targets: Tensor, row: Row) -> Excuse:
     def runs() -> bool:
         given = mask_argument(x, row["mask"]) | {"labels": labels_for(targets, row["labels"])}
@@ -88,6 +94,8 @@ def _check_encoder_decoder(specimen: Specimen, check: Check) -> None:
 
     excuse = partial(_hf_rejects_labels, specimen, x, targets)
     check_options(specimen, check, decoder_loss_is_hfs, options, unless=excuse, x=x, targets=targets)
+    if not x.is_floating_point() and getattr(specimen.hf.config, "decoder_start_token_id", None) is not None:
+        check(decoder_defaults_to_shifted_input)
 
 
 @claim(modes=["raw"], needs=["hf_parity"], cases="few")

@@ -1,9 +1,11 @@
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from harness.checking.call_options import trial
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.checking.structure.layout import layout_of
@@ -26,6 +28,7 @@ _DEFAULTS: dict[ProcessingFlag, bool] = {
     "fold_value_biases": True,
     "refactor_factored_attn_matrices": False,
 }
+_FOLDS_NONE = "does not support fold_ln"
 _ATTENTION = ("attn", "self_attn", "cross_attn")
 # Sublayer -> its weights that read the norm before it. HookedTransformer never centred W_gate.
 _READING = {"attn": "W_Q W_K W_V", "self_attn": "W_Q W_K W_V", "cross_attn": "W_Q", "mlp": "W_in", "unembed": "W_U"}
@@ -113,14 +116,31 @@ def _attentions(specimen: Specimen) -> Iterator[str]:
 
 def _check_norms(specimen: Specimen, check: Check, folds: bool) -> None:
     layout, wrapped = layout_of(specimen), wrappers(specimen)
-    for norm in layout.stream_norms:
+
+    def sized(norm: Call) -> dict[str, Any]:
         assert norm.input is not None
+        return {"path": norm.path, "width": norm.input.shape[-1]}
+
+    @functools.cache
+    def folds_some() -> bool:
+        """Then a notice that no norm is folded is false, and misleads about those that are."""
+        return any(
+            trial(specimen, folded_norm_is_plain, **sized(norm))
+            and not trial(specimen, unfolded_norm_is_hfs, **sized(norm))
+            for norm in layout.stream_norms
+        )
+
+    def skipped(place: str) -> str | None:
+        notices = [n for n in specimen.notices if not (_FOLDS_NONE in n and folds_some())]
+        return announcement(notices, "fold_ln", place, specimen.adapter)
+
+    for norm in layout.stream_norms:
         place = wrapped[norm.path][0] if norm.path in wrapped else norm.path
-        facts: dict[str, Any] = {"path": norm.path, "width": norm.input.shape[-1], "where": place}
+        facts = sized(norm) | {"where": place}
         if not folds:
             check(unfolded_norm_is_hfs, **facts)
         elif not layout.feeds_stream(norm):
-            said = _said(specimen, "fold_ln", place)
+            said = functools.partial(skipped, place)
             if check(folded_norm_is_plain, unless=said, **facts) and centres(norm) and list(norm.module.parameters()):
                 for owner, name in _readers(specimen, norm):
                     check(reading_weight_is_centred, owner=owner, name=name, where=f"{owner}.{name}", unless=said)

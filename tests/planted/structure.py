@@ -48,6 +48,40 @@ class NoExpertWeights(Mixtral):
         mlp.hook_aliases = {k: v for k, v in mlp.hook_aliases.items() if k != "hook_expert_weights"}
 
 
+class TokensAreNotShown(Llama):
+    class Mixin:
+        def forward(self, ids):
+            return self.hook_out(self.original_component(ids))
+
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        mix_in(self.component_mapping["embed"], self.Mixin)
+
+
+class MlpGateOpensNothing(Llama):
+    class Mixin:
+        def _capture_mlp_in(self, module, args):
+            return None
+
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        mix_in(self.component_mapping["blocks"], self.Mixin)
+
+
+class ConvolutionHasNoPositionAxis(shipped.Mamba2ArchitectureAdapter):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        sublayer(self, "mixer").submodules["conv1d"].hook_out.pos_dim = 1
+
+
+class FoldsHalfAndSaysNone(Llama):
+    supports_fold_ln = False
+
+    def postprocess_weights(self, bridge):
+        bridge.unembed.weight.data *= bridge.ln_final.weight.data
+        bridge.ln_final.weight.data.fill_(1)
+
+
 class UsualEpsilon(Llama):
     def __init__(self, cfg):
         super().__init__(cfg)
@@ -117,6 +151,10 @@ PLANTED = [
     ("hook_surface", NEOX, AlwaysParallel, "use_parallel_residual"),
     ("hook_surface", MIXTRAL, RouterLeftOut, ""),
     ("hook_surface", MIXTRAL, NoExpertWeights, ""),
+    ("hook_surface", LLAMA, TokensAreNotShown, ""),
+    ("hook_values", LLAMA, MlpGateOpensNothing, "hook_flags"),
+    ("cache_options", "Mamba2ForCausalLM", ConvolutionHasNoPositionAxis, ""),
+    ("weight_processing", LLAMA, FoldsHalfAndSaysNone, ""),
     ("config_values", LLAMA, UsualEpsilon, "rms_norm_eps"),
     ("config_values", LLAMA, UsualActivation, "hidden_act"),
     ("config_values", NEOX, ParallelInNameOnly, "use_parallel_residual"),

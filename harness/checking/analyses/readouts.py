@@ -64,3 +64,14 @@ def readout_is_hfs(bridge: Any, hf: Any, final_norm: str, hf_resid: Tensor, opti
 
     vectors = wave(hf_resid.shape).to(hf_resid)
     return readout_against(logit_readout(bridge, vectors, **options), read_out_by_hf(hf, final_norm, vectors), options)
+
+
+def readout_describes_itself(bridge: Any, hf_resid: Tensor, apply_ln: bool) -> tuple[Tensor, Tensor]:
+    """A readout's fields say which tokens it holds and what was applied."""
+    from transformer_lens.tools.analysis import logit_readout
+
+    readout = logit_readout(bridge, hf_resid, targets=[12, 9], return_type="probs", apply_ln=apply_ln)
+    said = [readout.selected_ids.tolist(), readout.return_type, readout.per_row_targets]
+    said += [readout.applied_ln, readout.applied_output_transform]
+    true = [[12, 9], "probs", False, apply_ln, True]
+    return torch.tensor([ours == right for ours, right in zip(said, true, strict=True)]).float(), torch.ones(len(true))

@@ -26,6 +26,11 @@ def mixers_are_listed(cache: Any, layers: list[int]) -> tuple[Tensor, Tensor]:
     return torch.tensor(cache.ssm_layers()) + 1.0, torch.tensor(layers) + 1.0
 
 
+def stacks_only_if_every_block_mixes(bridge: Any, text: Tensor, every: bool) -> tuple[float, float]:
+    """The states of all layers are one tensor if every block has a mixer, and otherwise a dict by layer."""
+    return 1.0 + torch.is_tensor(cached_mixers(bridge, text, False).compute_ssm_state()), 1.0 + every
+
+
 def hf_state(hf: Any, tokens: Tensor, layer: int) -> Tensor:
     """The recurrent state that HF keeps for generating on from these tokens."""
     result = hf(tokens, use_cache=True)

@@ -42,6 +42,15 @@ def gated_hooks(specimen: Specimen) -> Iterator[tuple[str, str]]:
             yield from ((flag, f"{name}.{hook.format(attn=attn)}") for hook in hooks if applies)
 
 
+def other_ends(specimen: Specimen) -> Iterator[str]:
+    """A component that shows its input shows its output too. The reverse holds if HF hands it vectors or tokens."""
+    fed = {call.path for call in layout_of(specimen).recording.calls if call.input is not None} | {*specimen.embeddings}
+    fired = specimen.cache.cache_dict
+    for path, (name, _) in wrappers(specimen).items():
+        yield from [f"{name}.hook_out"] * (f"{name}.hook_in" in fired)
+        yield from [f"{name}.hook_in"] * (f"{name}.hook_out" in fired and path in fed)
+
+
 def named_blocks(specimen: Specimen) -> list[tuple[str, Block]]:
     """HF's blocks that are wrapped, with TL's names for them. The others are unmapped modules."""
     wrapped = wrappers(specimen)
@@ -97,7 +106,7 @@ def _of_block(specimen: Specimen, name: str, block: Block) -> Iterator[str]:
             if attention.makes_keys:
                 yield from (f"{attn}.hook_k", f"{attn}.hook_v")
             if rotates(attention) and is_a(parts[attn], *_APPLY_ROTATION):
-                yield from (f"{attn}.hook_rot_q", f"{attn}.hook_rot_k")
+                yield from (f"{attn}.{hook}" for hook in ("hook_cos", "hook_sin", "hook_rot_q", "hook_rot_k"))
     if _has_mlp(block):
         yield "mlp.hook_out"
     if block.neurons and not block.expert_banks and "mlp" in parts:
