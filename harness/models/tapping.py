@@ -29,15 +29,24 @@ def is_matrix(module: Any) -> bool:
     return not module._modules and (isinstance(module, kinds) or type(module).__name__ == "Conv1D")
 
 
+def measured_eps(module: Any, signs: Tensor, response: Tensor, bias: Tensor) -> float:
+    """For a norm that keeps its eps in its code: a faint input comes out fainter by that much."""
+    faint = 2**-10
+    with torch.no_grad():
+        ratio = float((module.forward(signs * faint) - bias).float().norm() / response.float().norm())
+    return faint**2 * (1 - ratio**2) / (ratio**2 - faint**2) if 2 * faint < ratio < 1 else 0.0
+
+
 def norm_in_steps(module: Any, path: str, x: Tensor, result: Tensor, tap: Tap) -> Tensor:
     """Redo a plain norm as scale, normalized, gain and bias. The gain and bias are measured, not read."""
-    eps = next(filter(None, (getattr(module, name, None) for name in ("eps", "variance_epsilon", "epsilon"))), 0.0)
+    stated = next(filter(None, (getattr(module, name, None) for name in ("eps", "variance_epsilon", "epsilon"))), None)
     signs = (torch.arange(x.shape[-1]) % 2 * 2 - 1).to(x).expand_as(x)
     with torch.no_grad():
         bias, on_signs = module.forward(signs * 0), module.forward(signs)
     rounding = max(1e-5, 3 * torch.finfo(x.dtype).eps)
     for centring in (0, 1):
         part, unit = (t - centring * t.mean(-1, keepdim=True) for t in (x, signs))
+        eps = stated or measured_eps(module, signs, on_signs - bias, bias) * float(unit.square().mean())
         scale = (part.square().mean(-1, keepdim=True) + eps).sqrt()
         gain = (on_signs - bias) * (unit.square().mean(-1, keepdim=True) + eps).sqrt() / unit
         if (part / scale * gain + bias - result).abs().max() <= rounding * result.abs().max():
