@@ -89,7 +89,8 @@ def run_tapped(hf: Any, x: Tensor, kw: dict[str, Any], tap: Tap, only: list[str]
 
     def leave(path: str, module: Any, args: Any, kwargs: Any, result: Any) -> Any:
         was_one_step, scopes[-1] = scopes[-1] is None, None
-        if is_norm(module) and len(args) == 1 and not kwargs and "Batch" not in type(module).__name__:
+        takes_one_tensor = len(args) == 1 and not kwargs and torch.is_tensor(args[0]) and args[0].numel()
+        if is_norm(module) and takes_one_tensor and "Batch" not in type(module).__name__:
             result = norm_in_steps(module, path, args[0], result, tap)
         result = tap_each(f"{path}:out", result, (*args, *kwargs.values()) if was_one_step else None)
         scopes.pop()

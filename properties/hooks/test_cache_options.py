@@ -164,7 +164,7 @@ def _position_axes(short: dict[str, Tensor], long: dict[str, Tensor]) -> Axes:
             axes[name] = sizes.index((5, 6))
         elif (10, 12) in sizes[:1]:
             axes[name] = None
-        elif padded := [axis for axis, (old, new) in enumerate(sizes) if axis and new == old + 1]:
+        elif padded := [axis for axis, (old, new) in enumerate(sizes) if axis and old > 5 and new == old + 1]:
             axes[name] = padded[0]  # Such as a convolution's output, before HF trims it.
     return axes
 

@@ -74,10 +74,10 @@ def gate(mutant: Mutant | None, case: Case, options: Options) -> Complaints:
     """If the gate selects the mutant's family, its verdict on that one. The other families can only add to it."""
     if mutant and case.architecture not in _selected(mutant, options):
         return
+    titles = {entry.id: entry.title for entry in session_for(options).ledger.finding}
     for profile in dict.fromkeys(["smoke", options.profile if mutant else "smoke"]):  # The cheaper one first.
-        steps = Examiner(dataclasses.replace(options, profile=profile), Gate(base="", head="")).examine(
-            case.architecture
-        )
+        examiner = Examiner(dataclasses.replace(options, profile=profile), Gate(base="", head=""), titles=titles)
+        steps = examiner.examine(case.architecture)
         try:
             jobs = next(steps)
             while True:
