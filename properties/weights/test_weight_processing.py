@@ -136,7 +136,7 @@ def _check_norms(specimen: Specimen, check: Check, folds: bool) -> None:
 
     for norm in layout.stream_norms:
         place = wrapped[norm.path][0] if norm.path in wrapped else norm.path
-        facts = sized(norm) | {"where": place}
+        facts: dict[str, Any] = sized(norm) | {"where": place}
         if not folds:
             check(unfolded_norm_is_hfs, **facts)
         elif not layout.feeds_stream(norm):
