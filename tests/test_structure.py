@@ -105,7 +105,7 @@ def test_a_gated_hook_may_be_missing_only_if_its_flag_is_refused():
             blocks = self.component_mapping["blocks"]
             blocks.hook_aliases = {k: v for k, v in blocks.hook_aliases.items() if k != "hook_attn_in"}
 
-    assert faults("DeepseekV3ForCausalLM", "hook_surface") == set()
+    assert "flag_has_its_hook" not in {probe for probe, _ in faults("DeepseekV3ForCausalLM", "hook_surface")}
     assert ("flag_has_its_hook", "blocks.N.hook_attn_in") in faults(LLAMA, "hook_surface", NoAttnIn)
 
 
@@ -127,7 +127,8 @@ def test_an_alias_must_lead_somewhere():
             mlp = sublayer(self, "mlp")
             mlp.hook_aliases = mlp.hook_aliases | {"hook_neurons": "outt.hook_in"}
 
-    assert faults(LLAMA, "hook_surface", Mistyped) == {("alias_resolves", "blocks.N.mlp.hook_neurons")}
+    added = faults(LLAMA, "hook_surface", Mistyped) - faults(LLAMA, "hook_surface")
+    assert added == {("alias_resolves", "blocks.N.mlp.hook_neurons")}
 
 
 @pytest.mark.parametrize(

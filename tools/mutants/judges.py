@@ -71,19 +71,25 @@ BASE_ANSWERS: dict[bytes, Any] = {}
 
 
 def gate(mutant: Mutant | None, case: Case, options: Options) -> Complaints:
-    """If the gate selects the mutant's family, its verdict on that one. The other families can only add to it."""
-    if mutant and case.architecture not in _selected(mutant, options):
-        return
-    titles = {entry.id: entry.title for entry in session_for(options).ledger.finding}
+    """The gate's verdict on the mutant's family and the reference ones, if it selects them. Others only add to it."""
+    keys = [case.architecture]
+    if mutant:
+        selected = _selected(mutant, options)
+        keys = [key for key in dict.fromkeys([*keys, *REFERENCE_FAMILIES]) if key in selected]
     for profile in dict.fromkeys(["smoke", options.profile if mutant else "smoke"]):  # The cheaper one first.
-        examiner = Examiner(dataclasses.replace(options, profile=profile), Gate(base="", head=""), titles=titles)
-        steps = examiner.examine(case.architecture)
-        try:
-            jobs = next(steps)
-            while True:
-                jobs = steps.send([_answer(job, mutant) for job in jobs])
-        except StopIteration as ended:
-            yield from _failures(ended.value)
+        for key in keys:
+            yield from _failures(_examined(key, mutant, dataclasses.replace(options, profile=profile)))
+
+
+def _examined(key: str, mutant: Mutant | None, options: Options) -> ArchitectureReport:
+    titles = {entry.id: entry.title for entry in session_for(options).ledger.finding}
+    steps = Examiner(options, Gate(base="", head=""), titles=titles).examine(key)
+    try:
+        jobs = next(steps)
+        while True:
+            jobs = steps.send([_answer(job, mutant) for job in jobs])
+    except StopIteration as ended:
+        return ended.value
 
 
 def _answer(job: Job, mutant: Mutant | None) -> Any:
