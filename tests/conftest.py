@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+# On tiny models, torch's threads in several workers only wait for each other, and take up to 80 times as long.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 ROOT = Path(__file__).parent.parent
 BROKEN = Path(__file__).with_name("broken_adapters.py")
 # Copies of Hub code are not ours to ship. Each is a folder that is named for its registry key.
