@@ -105,7 +105,8 @@ def test_a_gated_hook_may_be_missing_only_if_its_flag_is_refused():
             blocks = self.component_mapping["blocks"]
             blocks.hook_aliases = {k: v for k, v in blocks.hook_aliases.items() if k != "hook_attn_in"}
 
-    assert "flag_has_its_hook" not in {probe for probe, _ in faults("DeepseekV3ForCausalLM", "hook_surface")}
+    known = {("promised_hook_fires", f"blocks.N.mlp.shared_experts.{part}.hook_in") for part in ("gate", "in")}
+    assert faults("DeepseekV3ForCausalLM", "hook_surface") == known
     assert ("flag_has_its_hook", "blocks.N.hook_attn_in") in faults(LLAMA, "hook_surface", NoAttnIn)
 
 
@@ -127,8 +128,8 @@ def test_an_alias_must_lead_somewhere():
             mlp = sublayer(self, "mlp")
             mlp.hook_aliases = mlp.hook_aliases | {"hook_neurons": "outt.hook_in"}
 
-    added = faults(LLAMA, "hook_surface", Mistyped) - faults(LLAMA, "hook_surface")
-    assert added == {("alias_resolves", "blocks.N.mlp.hook_neurons")}
+    known = {("promised_hook_fires", f"blocks.N.mlp.{part}.hook_in") for part in ("gate", "in")}
+    assert faults(LLAMA, "hook_surface", Mistyped) == {("alias_resolves", "blocks.N.mlp.hook_neurons"), *known}
 
 
 @pytest.mark.parametrize(
