@@ -156,6 +156,9 @@ class Check:
         """Whether the probe has failed at that place in any layer or mode, so that a dear repeat would add nothing."""
         return (probe.__name__, without_layers(where)) in self._blamed
 
+    def has_excused(self, reason: str) -> bool:
+        return any(outcome.kind is Kind.EXCUSED and outcome.reason == reason for outcome in self._outcomes)
+
     def passed(self, error: float = 0.0) -> Outcome:
         """Count a claim that held without a probe of its own, such as "it runs"."""
         return self.record(Outcome(Kind.HELD, error=error))

@@ -41,7 +41,8 @@ def relative_error(actual: Tensor, expected: Tensor, terms: Tensor | None = None
     """Infinite for different shapes and for anything that is not finite."""
     if actual.shape != expected.shape:
         return math.inf
-    error = float((actual - expected).abs().max()) / size_of(expected, terms) if actual.numel() else 0.0
+    difference = float((actual - expected).abs().max()) if actual.numel() else 0.0
+    error = difference and difference / size_of(expected, terms)
     return error if math.isfinite(error) else math.inf
 
 

@@ -10,7 +10,7 @@ from harness.checking.checks import Check, Hint
 from harness.checking.claims import claim
 from harness.checking.edit_screen import edit_gradients
 from harness.checking.excuses import hf_alone
-from harness.checking.hooks import caching_runs, offered_hooks
+from harness.checking.hooks import by_kind, caching_runs, offered_hooks
 from harness.checking.meanings import meanings
 from harness.models.anatomy import hf_responds
 from harness.models.specimen import Specimen
@@ -105,6 +105,18 @@ def _role(specimen: Specimen, name: str) -> Hint | None:
     return next((Hint(f"The edit should act on HF's {role}.", role) for role in roles), None)
 
 
+def _doubtful(specimen: Specimen, fired: list[str]) -> list[str]:
+    """A gradient at a hook proves that an edit there reaches the output.
+
+    A kind of hook that spoils the screen has no gradient in any layer. Each then costs a pass, so in a deep model the
+    first and the last layers stand for the rest.
+    """
+    gradients = edit_gradients(specimen)
+    unscreened = by_kind([name for name in fired if name not in gradients])
+    stood_for = {name for names in unscreened.values() for name in names[2:-2]}
+    return [name for name in fired if name not in stood_for and not (name in gradients and gradients[name].any())]
+
+
 @claim(cases="some")
 def test_hook_liveness(specimen: Specimen, check: Check) -> None:
     """An edit at a hook that TL offers, returned or made in place, reaches the output or TL warns,
@@ -112,9 +124,9 @@ def test_hook_liveness(specimen: Specimen, check: Check) -> None:
     if specimen.case.length < 2:
         check.skip("with one position, attention ignores queries and keys")
     offered, in_place = offered_hooks(specimen, check), specimen.case.edit == "in_place"
-    hooked, gradients = check.run(caching_runs), edit_gradients(specimen)
-    # A gradient at a hook proves that an edit there reaches the output. Of one that never fires TL must warn.
-    doubtful = [name for name in offered if name in hooked and not (name in gradients and gradients[name].any())]
+    hooked = check.run(caching_runs)
+    doubtful = _doubtful(specimen, [name for name in offered if name in hooked])
+    # Of a hook that never fires TL must warn.
     doubtful += check.run(silently_unfired, names=[name for name in offered if name not in hooked])
     check.passed()
     for name in doubtful:

@@ -63,6 +63,24 @@ def steps_have_hfs_logits(
     return torch.stack(ours.logits), torch.stack(hf_generates(hf, ids, real).logits)
 
 
+def steps_by_every_way(hf: Any, eager_hf: Any, text: Tensor, mask: str) -> list[Tensor]:
+    """HF's logits at each step: under each kernel, with and without its cache, and from the unpadded rows."""
+    ids, real = prompts(text, mask)
+    ways = [(model, cached) for model in dict.fromkeys([hf, eager_hf]) for cached in (True, False)]
+    answers = [torch.stack(hf_generates(model, ids, real, use_cache=cached).logits) for model, cached in ways]
+    rows = [row[kept.bool()][None] for row, kept in zip(ids, real, strict=True)]
+    unpadded = [torch.stack(hf_generates(hf, row, torch.ones_like(row)).logits) for row in rows]
+    return [*answers, torch.cat(unpadded, 1)]
+
+
+def steps_are_one_of_hfs_answers(
+    bridge: Any, hf: Any, eager_hf: Any, text: Tensor, mask: str, cached: bool
+) -> tuple[Tensor, Tensor]:
+    """Where HF's ways of decoding disagree, generate() has the logits of one of them."""
+    ours = steps_have_hfs_logits(bridge, hf, text, "tokens", mask, cached)[0]
+    return ours, min(steps_by_every_way(hf, eager_hf, text, mask), key=lambda theirs: (ours - theirs).abs().max())
+
+
 def first_step_follows_last_real_token(bridge: Any, hf: Any, text: Tensor, cached: bool) -> tuple[Tensor, Tensor]:
     """Even a model that cannot ignore right padding starts from the logits at the prompt's last real token."""
     ids, real = prompts(text[:1], "right")
@@ -221,6 +239,10 @@ def _hf_continues(specimen: Specimen) -> bool:
     return True
 
 
+def _disagrees(mask: str) -> str:
+    return f"with mask={mask}, HF's own decoding differs from its unpadded pass"
+
+
 def _check_text(specimen: Specimen, check: Check) -> None:
     consistent = functools.cache(functools.partial(_hf_is_consistent, specimen))
 
@@ -233,13 +255,19 @@ def _check_text(specimen: Specimen, check: Check) -> None:
         mask = row.get("mask", "none")
         if row.get("prompt") == "embeddings" and (needs_tokens := hf_alone(reads_embeddings, "HF needs the tokens"))():
             return needs_tokens
-        return hf_alone(lambda: consistent(mask), f"with mask={mask}, HF's own decoding differs from its unpadded pass")
+        return hf_alone(lambda: consistent(mask), _disagrees(mask))
 
     def vary(probe: Probe, options: Options, **fixed: Any) -> None:
         check_options(specimen, check, probe, options, unless=excuse, **fixed)
 
     masks = _MASKS[:-1] if specimen.has_decoder else _MASKS  # HF's generate() cannot give an encoder positions.
     vary(steps_have_hfs_logits, {"cached": (True, False), "mask": masks}, prompt="tokens")
+    # The excuse must not let every answer through. From these two layouts HF does generate.
+    for mask in (mask for mask in _MASKS[:2] if check.has_excused(_disagrees(mask))):
+        every_way = functools.partial(steps_by_every_way, specimen.hf, specimen.eager_hf, specimen.text, mask)
+        runs = hf_alone(every_way, "HF cannot decode in every way")
+        for cached in (True, False):
+            check(steps_are_one_of_hfs_answers, mask=mask, cached=cached, where=f"mask={mask}", unless=runs)
     if not specimen.has_decoder and getattr(specimen.adapter, "supports_kv_cache", True):
         continues = hf_alone(lambda: _hf_continues(specimen), "HF's own past does not continue its pass")
         check(returned_past_continues, unless=continues)
