@@ -1,6 +1,5 @@
 """The mutant tool: a mutant takes effect, only a silent one counts, and a run catches it."""
 
-import importlib
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ from harness.core.options import Options
 from harness.engine.session import Session
 from harness.gate.imports import module_name
 from tools.mutants import drawing, judges
-from tools.mutants.mutating import applied, live_functions, mutants_of
+from tools.mutants.mutating import applied, mutants_of, prepare_to_mutate
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +21,15 @@ def stacks():
     [
         ("LlamaForCausalLM", "decompositions", "tools/analysis/logit_lens.py", 582, "-> `log_probs.exp() / log_probs`"),
         ("LlamaForCausalLM", "decompositions", "tools/analysis/logit_lens.py", 400, "`True` -> `False`"),
+        (
+            "LlamaForCausalLM",
+            "dla_sum",
+            "tools/analysis/direct_logit_attribution.py",
+            127,
+            "(apply_ln=False, pos_slice",
+        ),
+        ("LlamaForCausalLM", "decompositions", "tools/analysis/logit_lens.py", 756, "-> `cache.has_batch_dim or"),
+        ("HubertModel", "partial_forward", "model_bridge/transformer_bridge.py", 1207, "-> `pass`"),
         ("Mamba2ForCausalLM", "decompositions", "ActivationCache.py", 1247, "-> `if not indices"),
         ("LlamaForCausalLM", "patching", "patching.py", 491, "`1` -> `2`"),
         ("T5ForConditionalGeneration", "loss", "model_bridge/transformer_bridge.py", 2669, "`1` -> `2`"),
@@ -29,8 +37,7 @@ def stacks():
 )
 def test_a_fault_in_shared_code_that_no_adapter_can_plant_is_caught(key, name, file, line, change):
     mutant = next(mutant for mutant in mutants_of(drawing.PACKAGE / file, {line}) if change in str(mutant))
-    importlib.import_module(module_name(Path(drawing.PACKAGE.name, file)))
-    live_functions.cache_clear()
+    prepare_to_mutate([module_name(Path(drawing.PACKAGE.name, file))])
     with applied(mutant):
         reports = Session(Options(profile="smoke")).check(key, [name])
         assert any(report.results[0].status == "failed" for report in reports)

@@ -33,7 +33,6 @@ LEFT_OUT = {
     "it needs a head, a sampler, a processor or a checkpoint format that no drawn model has": (
         "predict_next_sentence to_sentence_pair_tokens diffusion_generate prepare_multimodal_inputs boot_tl_legacy"
     ),
-    "it is not checked yet": "encoder_output",
 }
 
 

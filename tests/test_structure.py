@@ -197,7 +197,13 @@ def test_a_warning_that_blames_the_adapter_must_be_true_of_it(monkeypatch, is_tr
 def test_a_warning_that_names_places_excuses_no_others():
     heard = ["Adapter does not fold blocks.N.ln1: no way in.", "fold_ln could not reach the experts of blocks.1, so"]
     places = ["blocks.0.ln1", "blocks.1.ln2", "blocks.0.ln2", "blocks.10.ln2", "ln_final"]
-    assert [bool(announcement(heard, "fold_ln", place)) for place in places] == [True, True, False, False, False]
+    assert [bool(announcement(heard, "fold_ln", place, lambda: True)) for place in places] == [
+        True,
+        True,
+        False,
+        False,
+        False,
+    ]
 
 
 def test_an_analysis_that_fails_only_in_half_precision_is_not_excused(monkeypatch):

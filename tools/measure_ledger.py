@@ -1,5 +1,6 @@
 """Record the wrong answers of the packaged ledger's bugs.  python -m tools.measure_ledger [REPORT.json ...]
 
+It writes the record for the installed version of transformers.
 It runs the pinned cases, and takes the other measured cases from the reports of full runs. Run it with the vision
 extra, and with --remote-code for the entries of custom code. After a change to what a probe returns, run it first with
 --forget, and make the reports after that.
@@ -15,7 +16,7 @@ from harness.core.options import Options, add_options
 from harness.core.outcomes import Failure
 from harness.core.results import Report
 from harness.engine.session import Session
-from harness.findings.ledger import FINGERPRINTS
+from harness.findings.ledger import fingerprint_file
 
 
 def main() -> None:
@@ -42,7 +43,7 @@ def main() -> None:
                 if finding.known and finding.case.weight_seed == 0:  # Other weights come only with their own seed.
                     record(finding.known, finding)
     lines = [f"{json.dumps(name)}: {json.dumps(found, sort_keys=True)}" for name, found in sorted(measured.items())]
-    write_text(FINGERPRINTS, "{\n" + ",\n".join(lines) + "\n}\n")
+    write_text(fingerprint_file(), "{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from harness.checking.excuses import Excuse, excuse_for_crash
 from harness.checking.mismatch import mismatch
 from harness.checking.reproducer import Probe, script_for
 from harness.core.errors import one_line
-from harness.core.outcomes import Failure, Kind, Outcome, Signature, Verdict, condensed, without_layers
+from harness.core.outcomes import Failure, Kind, Outcome, Signature, Verdict, add_accounts, condensed, without_layers
 from harness.core.refusals import Refusal
 from harness.models.specimen import Specimen
 from harness.models.standalone import comparable
@@ -174,8 +174,7 @@ class Check:
 
     def account_for(self, hook: str, not_compared_because: str | None = None) -> None:
         """For the report's list of hooks. A hook counts as compared if it was in any layer."""
-        if self._hooks.get(without_layers(hook), "") is not None:
-            self._hooks[without_layers(hook)] = not_compared_because
+        add_accounts(self._hooks, {without_layers(hook): not_compared_because})
 
     def require_cache(self) -> None:
         """A cache is only evidence if caching is neutral; if not, the fault is `hook_neutrality`'s."""

@@ -16,7 +16,7 @@ from harness.checking.claims import Claim
 from harness.checking.reproducer import script_for
 from harness.core.case import Case
 from harness.core.errors import RejectedError, one_line
-from harness.core.outcomes import Failure, Kind, Mode, Outcome, Verdict, condensed
+from harness.core.outcomes import Failure, Kind, Mode, Outcome, Verdict, add_accounts, condensed
 from harness.core.refusals import Refusal
 from harness.models.origins import Origin
 from harness.models.specimen import Specimen
@@ -166,7 +166,7 @@ def _death(specimen: Specimen, stage: Stage, how: str) -> Failure:
 def _merged(by_mode: list[Verdict], wrapping: Verdict | None) -> Verdict:
     hooks: dict[str, str | None] = {}
     for verdict in by_mode:
-        hooks |= {hook: why for hook, why in verdict.hooks.items() if hooks.get(hook, "") is not None}
+        add_accounts(hooks, verdict.hooks)
     declined = [] if wrapping is None else wrapping.reasons(Kind.REFUSED)
     declined += [] if wrapping is None else [failure.detail for failure in wrapping.failures if failure.declined]
     outcomes = condensed(outcome for verdict in by_mode for outcome in verdict.outcomes)

@@ -38,16 +38,13 @@ class Ticker:
                 self._console.print(printable(f"found: {wording.in_a_line(finding)}"))
             self._seen |= signs
 
-    def finished(self, outcome: ArchitectureReport, label: str = "") -> None:
+    def finished(self, outcome: ArchitectureReport) -> None:
         self._done += 1
         self._bar.update(self._task, completed=self._done)
         status = min((result.status for result in outcome.results), key=WORST_FIRST.index)
         if self._console.is_terminal and status != "error":
             return  # The bar says it.
         coverage = outcome.coverage
-        self._console.print(
-            printable(
-                f"[{self._done}{f'/{self._total}' if self._total else ''}] {label}{coverage.architecture}: {status}"
-            )
-            + f", {coverage.drawn} cases, {coverage.seconds:.1f} s"
-        )
+        count = f"{self._done}/{self._total}" if self._total else self._done
+        figures = f"{coverage.drawn} cases, {coverage.seconds:.1f} s"
+        self._console.print(printable(f"[{count}] {coverage.architecture}: {status}, {figures}"))

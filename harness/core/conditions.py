@@ -144,8 +144,8 @@ class Conditional(Frozen):
     unless: list[Clause] = []  # None may hold.
 
     def fits_installed_versions(self) -> bool:
-        about_versions = [clause for clause in self.when if names_in([clause]) <= _versions().keys()]
-        return all(holds(clause, _versions()) for clause in about_versions)
+        about_versions = [clause for clause in self.when if names_in([clause]) <= versions().keys()]
+        return all(holds(clause, versions()) for clause in about_versions)
 
     def expects(self, case: Case, mode: Mode, adapter: Mapping[str, Any]) -> bool:
         if not matches_any(case.architecture, self.architectures):
@@ -155,7 +155,7 @@ class Conditional(Frozen):
 
 
 @cache
-def _versions() -> dict[str, list[int]]:
+def versions() -> dict[str, list[int]]:
     """Major and minor. TL's own is left out, as a checkout has none."""
     releases = {name: Version(metadata.version(name)) for name in ("transformers", "torch")}
     return {f"versions.{name}": [release.major, release.minor] for name, release in releases.items()}
@@ -163,4 +163,4 @@ def _versions() -> dict[str, list[int]]:
 
 def facts_of(case: Case, mode: Mode, adapter: Mapping[str, Any]) -> dict[str, Any]:
     traits = {f"adapter.{name}": value for name, value in adapter.items()}
-    return case.facts() | {"mode": mode} | traits | _versions()
+    return case.facts() | {"mode": mode} | traits | versions()

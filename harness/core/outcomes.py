@@ -145,6 +145,11 @@ def condensed(outcomes: Iterable[Outcome]) -> tuple[Outcome, ...]:
     return tuple(kept.values())
 
 
+def add_accounts(hooks: dict[str, str | None], more: Mapping[str, str | None]) -> None:
+    """Both map a hook to why it was not compared. One that was compared anywhere (None) stays so."""
+    hooks |= {hook: why for hook, why in more.items() if hook not in hooks or hooks[hook] is not None}
+
+
 def status_of(cases: Mapping[Kind, int], new_findings: int, known_findings: int) -> Status:
     """`cases` counts the cases that had an outcome of each kind."""
     ladder: list[tuple[int, Status]] = [

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from harness.core.case import Case
-from harness.core.outcomes import WAYS_OUT, Kind, Verdict
+from harness.core.outcomes import WAYS_OUT, Kind, Verdict, add_accounts
 from harness.core.results import HookCoverage, SetAside
 
 
@@ -26,7 +26,7 @@ class Tally:
         self.cases.update({outcome.kind for outcome in verdict.outcomes})
         self.reasons.update(list(dict.fromkeys((o.kind, o.reason) for o in verdict.outcomes if o.reason)))
         self.worst_error = max(self.worst_error, verdict.error)
-        self._hooks |= {hook: why for hook, why in verdict.hooks.items() if self._hooks.get(hook, "") is not None}
+        add_accounts(self._hooks, verdict.hooks)
         if verdict.compared:
             self.models.add(hash((repr(case.plainly_loaded().config), case.weight_seed, case.final_norm)))
 

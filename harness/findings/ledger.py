@@ -17,16 +17,22 @@ from harness.core.outcomes import ABOUT_OUTPUT, NEAR_MISS, TOLERANCE, Failure, w
 from harness.core.refusals import Refusal, packaged_refusals
 
 PACKAGED = Path(__file__).parent.with_name("known_findings.toml")
-FINGERPRINTS = Path(__file__).with_name("fingerprints.json")
-"""Entry id -> trial -> fingerprint: the wrong answers of the packaged entries, as measured."""
 
 BugKind = Literal["wrong_numbers", "crash", "missing_warning", "hf_quirk"]
 MEASURES = ("ratio", "actual", "expected", "error")
 
 
+def fingerprint_file() -> Path:
+    """A wrong answer passes through HF's code too, so each version of transformers has its own."""
+    major, minor = conditions.versions()["versions.transformers"]
+    return Path(__file__).with_name("fingerprints") / f"transformers-{major}.{minor}.json"
+
+
 @cache
 def _measured() -> dict[str, dict[str, float]]:
-    return json.loads(FINGERPRINTS.read_text(encoding="utf-8"))
+    """Entry id -> trial -> fingerprint: the wrong answers of the packaged entries."""
+    file = fingerprint_file()
+    return json.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
 
 
 class Entry(Conditional):

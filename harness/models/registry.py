@@ -9,8 +9,6 @@ import transformer_lens.model_bridge  # noqa: F401
 from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES, ArchitectureAdapterFactory
 from transformer_lens.model_bridge.sources.transformers import determine_architecture_from_hf_config
 
-adapter_for = ArchitectureAdapterFactory.select_architecture_adapter
-
 
 def registry() -> dict[str, type]:
     """The built-in adapters and those from entry points."""

@@ -23,6 +23,14 @@ def input_of(hf: Any, path: str, x: Tensor, kw: dict[str, Any]) -> Tensor:
     return seen[-1]
 
 
+def output_of(hf: Any, path: str, x: Tensor, kw: dict[str, Any]) -> Tensor:
+    """The module's first output."""
+    seen: list[Any] = []
+    with hf.get_submodule(path).register_forward_hook(lambda _, __, out: seen.append(out)):
+        hf(x, **kw)
+    return seen[-1] if torch.is_tensor(seen[-1]) else seen[-1][0]
+
+
 def huge(like: Tensor) -> float:
     """A factor that drowns a norm's eps or a soft cap's bend, and does not overflow in this dtype."""
     return 2**8 if like.dtype == torch.float16 else 2**20

@@ -9,6 +9,7 @@ from harness.checking.analyses import readouts, stacks, state_space
 from harness.checking.analyses.in_hf import Site
 from harness.checking.analyses.places import blocks_in_hf, has_one_stack
 from harness.checking.analyses.stacks import Options
+from harness.checking.call_options import is_plain
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.models.anatomy import components, stream_is_additive
@@ -180,6 +181,10 @@ def check_readouts(specimen: Specimen, check: Check) -> None:
         return
     for apply_ln in (True, False):
         check(readouts.readout_describes_itself, apply_ln=apply_ln)
+    if is_plain(specimen.case):
+        labels = list(streams_named(specimen, {"layer": -1, "incl_mid": False}))
+        for row in (None, batch - 1):
+            check(readouts.lens_result_describes_itself, labels=labels, row=row)
     for _ in range(DRAWS):
         check(readouts.readout_is_hfs, options=draw_readout(random, length))
         options = {"incl_mid": all(block.is_sequential for block in blocks_in_hf(specimen)) and random.random() < 0.5}

@@ -1,9 +1,13 @@
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformer_lens.tools.analysis import direct_logit_attribution
 
+from harness.checking.analyses.in_hf import side_by_side
+from harness.checking.analyses.stacks import numbered, places_of
+from harness.checking.call_options import is_plain
 from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.checking.heads import attention_bias
@@ -58,6 +62,27 @@ def heads_sum_to_attention_row(bridge: Any, cache: Any, right: Any, wrong: Any) 
     return torch.stack(actual), torch.stack(expected), heads.attribution.abs().sum(0)
 
 
+def dla_rows_are_their_parts(bridge: Any, cache: Any, x: Tensor, unit: str) -> tuple[Tensor, ...]:
+    """Run from the input, each row is the attribution of the part that its label names, and top() ranks the rows."""
+    result = direct_logit_attribution(bridge, x, 9, unit=unit)
+    stacks = {
+        "component": cache.decompose_resid,
+        "layer": functools.partial(cache.accumulated_resid, incl_mid=True),
+        "head": functools.partial(cache.stack_head_results, incl_remainder=True),
+    }
+    rows, labels = stacks[unit](pos_slice=-1, return_labels=True)
+    if result.labels != labels:
+        return numbered(result.labels, labels)
+    expected = cache.logit_attrs(rows, 9, pos_slice=-1)
+    means, (named, values) = expected.mean(-1), zip(*result.top(2), strict=True)
+    pairs = [
+        (result.attribution, expected),
+        (values, means.topk(min(2, len(means))).values),
+        (values, means[places_of(named, labels)]),
+    ]
+    return side_by_side(pairs)
+
+
 @claim(modes=["compat"])
 def test_dla_sum(specimen: Specimen, check: Check) -> None:
     """direct_logit_attribution and logit_attrs sum to HF's logit difference, taken before any soft cap."""
@@ -76,9 +101,13 @@ def test_dla_sum(specimen: Specimen, check: Check) -> None:
         return
     if held.kind in (Kind.HELD, Kind.FAILED):
         check(logit_attrs_sum_to_difference, where="logit_attrs", **plain)
-    check(dla_sums_to_difference, unit="layer", where="layer", **plain)
-    if check(dla_sums_to_difference, unit="head", where="head", **plain):
+    adding_up = ["component"] * bool(held)
+    adding_up += [unit for unit in ("layer", "head") if check(dla_sums_to_difference, unit=unit, where=unit, **plain)]
+    if "head" in adding_up:
         check(heads_sum_to_attention_row, right=9, wrong=12)
+    if is_plain(case) and not specimen.kw:  # The rows are picked by the same code whatever the model.
+        for unit in adding_up:
+            check(dla_rows_are_their_parts, unit=unit, where=unit)
     if held:
         forms: list[tuple[Any, Any, int | None]] = [
             (grid[0, 0], grid[0, 0] + 1, None),
@@ -87,11 +116,4 @@ def test_dla_sum(specimen: Specimen, check: Check) -> None:
             (grid, grid + 1, None),
         ]
         for right, wrong, at in forms + [("b", "e", pos)] * (case.loader == "boot"):
-            check(
-                dla_sums_to_difference,
-                unit="component",
-                where="answer form",
-                right=right,
-                wrong=wrong,
-                pos=at,
-            )
+            check(dla_sums_to_difference, unit="component", where="answer form", right=right, wrong=wrong, pos=at)

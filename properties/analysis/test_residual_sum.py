@@ -7,7 +7,7 @@ from harness.checking.checks import Check
 from harness.checking.claims import claim
 from harness.models.anatomy import blocks, components, stream_is_additive
 from harness.models.specimen import Specimen
-from harness.models.standalone import comparable
+from harness.models.standalone import comparable, output_of
 
 Compared = tuple[Tensor, Tensor, Tensor]
 
@@ -36,10 +36,7 @@ def rows_sum_to_hfs_stream(
     bridge: Any, cache: Any, hf: Any, x: Tensor, kw: dict[str, Any], last_block: str
 ) -> Compared:
     """decompose_resid sums to the output of HF's last block."""
-    seen: list[Any] = []
-    with hf.get_submodule(last_block).register_forward_hook(lambda _, __, out: seen.append(out)):
-        hf(x, **kw)
-    rows, stream = cache.decompose_resid(), seen[-1] if torch.is_tensor(seen[-1]) else seen[-1][0]
+    rows, stream = cache.decompose_resid(), output_of(hf, last_block, x, kw)
     return comparable(bridge, rows.sum(0)), comparable(bridge, stream), rows.abs().sum(0)
 
 

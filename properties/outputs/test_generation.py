@@ -201,9 +201,9 @@ def returned_past_continues(bridge: Any, hf: Any, text: Tensor) -> tuple[Tensor,
     return bridge(text[:, -1:], past_key_values=past), output(hf, text, {})[:, -1:]
 
 
-def _hf_is_consistent(specimen: Specimen, kind: str) -> bool:
+def _hf_is_consistent(specimen: Specimen, kind: str, rows: int | None) -> bool:
     """Whether HF's generate() gives its full pass, under each kernel and however the prompt is padded."""
-    ids, real = prompts(specimen.text, kind)
+    ids, real = prompts(specimen.text[:rows], kind)
     results = [hf_generates(hf, ids, real) for hf in specimen.kernels]
     hf, steps = specimen.hf, torch.stack(results[0].logits, 1)
     answers = [torch.stack(result.logits, 1) for result in results]
@@ -251,11 +251,12 @@ def _check_text(specimen: Specimen, check: Check) -> None:
         hf, text = specimen.hf, specimen.text
         return agree_easily(logits_in(hf(inputs_embeds=hf.get_input_embeddings()(text))), output(hf, text, {}))
 
-    def excuse(row: Row) -> Excuse:
+    def excuse(row: Row, rows: int | None = None) -> Excuse:
+        """`rows` is how many of the prompts the probe takes. Some mixers heed a mask only in a batch of several."""
         mask = row.get("mask", "none")
         if row.get("prompt") == "embeddings" and (needs_tokens := hf_alone(reads_embeddings, "HF needs the tokens"))():
             return needs_tokens
-        return hf_alone(lambda: consistent(mask), _disagrees(mask))
+        return hf_alone(lambda: consistent(mask, rows), _disagrees(mask))
 
     def vary(probe: Probe, options: Options, **fixed: Any) -> None:
         check_options(specimen, check, probe, options, unless=excuse, **fixed)
@@ -283,8 +284,8 @@ def _check_text(specimen: Specimen, check: Check) -> None:
     forms = {"prompt": ("tokens", "embeddings", "positions"), "mask": _MASKS[:2]}
     vary(steps_have_hfs_logits, forms, exhaustive=True, cached=True)
     check_options(specimen, check, first_step_follows_last_real_token, {"cached": (True, False)})
-    check(padding_is_not_penalised, unless=excuse({"mask": "left"}))
-    vary(returned_cache_is_hfs, {"mask": _MASKS[:2]})
+    check(padding_is_not_penalised, unless=excuse({"mask": "left"}, 1))
+    check_options(specimen, check, returned_cache_is_hfs, {"mask": _MASKS[:2]}, unless=lambda row: excuse(row, 1))
 
 
 @claim(modes=["raw"], needs=["hf_parity"], cases="few")

@@ -10,7 +10,7 @@ from harness.checking.excuses import hf_alone
 from harness.checking.masks import SHORTEST, hf_arguments, mask_argument, real_tokens, sound_masks
 from harness.models.anatomy import components
 from harness.models.specimen import Specimen
-from harness.models.standalone import comparable, logits_in, output
+from harness.models.standalone import comparable, input_of, logits_in, output
 
 _CALLS = ("forward", "run_with_hooks", "run_with_cache")
 
@@ -110,6 +110,15 @@ def embeddings_give_hfs_output(bridge: Any, hf: Any, text: Tensor) -> tuple[Tens
     return bridge(embeddings.clone()), logits_in(hf(inputs_embeds=embeddings))
 
 
+def frames_give_hfs_stream(bridge: Any, hf: Any, encoder: str, x: Tensor, masked: bool) -> tuple[Tensor, Tensor]:
+    """encoder_output makes of audio frames what HF's encoder does, with padded frames too."""
+    frames = input_of(hf, encoder, x, {})
+    real = torch.ones(frames.shape[:2], dtype=torch.bool)
+    real[::2, -1] = not masked
+    ours = bridge.encoder_output(frames, real.long() if masked else None)
+    return ours[real], hf.get_submodule(encoder)(frames, attention_mask=real if masked else None)[0][real]
+
+
 def _check_resuming(specimen: Specimen, check: Check, masks: list[str]) -> None:
     options = {"start": ("first", "second", "last", "input_to_embed"), "mask": masks, "call": _CALLS}
     if check_options(specimen, check, resumes_to_hfs_output, options) and specimen.mode == "raw":
@@ -137,6 +146,9 @@ def test_partial_forward(specimen: Specimen, check: Check) -> None:
         depth = len(hf.get_submodule(stack))
         for layer in (depth + 1, -depth - 1):
             check(missing_layer_is_an_error, layer=layer)
+    encoder = stack.rpartition(".")[0]
+    if raw and hasattr(hf.get_submodule(encoder), "pos_conv_embed") and hasattr(specimen.bridge, "encoder_output"):
+        check_options(specimen, check, frames_give_hfs_stream, {"masked": (False, True)}, encoder=encoder)
     if raw and has_text and hasattr(hf, "get_input_embeddings"):
         embed = hf_alone(
             lambda: logits_in(hf(inputs_embeds=hf.get_input_embeddings()(specimen.text))).isfinite().all(),

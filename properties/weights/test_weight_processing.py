@@ -8,6 +8,7 @@ from torch import Tensor
 from harness.checking.call_options import trial
 from harness.checking.checks import Check
 from harness.checking.claims import claim
+from harness.checking.excuses import Excuse
 from harness.checking.structure.layout import layout_of
 from harness.checking.structure.norms import centres, unit_vector
 from harness.checking.structure.notices import announcement
@@ -16,7 +17,7 @@ from harness.checking.structure.recording import Call
 from harness.checking.structure.wrappers import wrappers
 from harness.core.case import ProcessingFlag
 from harness.models.specimen import Specimen
-from harness.models.standalone import centred, input_of
+from harness.models.standalone import centred, input_of, output_of
 
 Pair = tuple[Tensor, Tensor]
 Scaled = tuple[Tensor, Tensor, Tensor]
@@ -28,7 +29,7 @@ _DEFAULTS: dict[ProcessingFlag, bool] = {
     "fold_value_biases": True,
     "refactor_factored_attn_matrices": False,
 }
-_FOLDS_NONE = "does not support fold_ln"
+_OPTIONAL = ("fold_ln", "center_writing_weights", "fold_value_biases")  # An adapter can switch these off.
 _ATTENTION = ("attn", "self_attn", "cross_attn")
 # Sublayer -> its weights that read the norm before it. HookedTransformer never centred W_gate.
 _READING = {"attn": "W_Q W_K W_V", "self_attn": "W_Q W_K W_V", "cross_attn": "W_Q", "mlp": "W_in", "unembed": "W_U"}
@@ -64,11 +65,7 @@ def rms_stream_is_said_uncentred(cache: Any, hook: str) -> Pair:
 
 def uncentred_stream_is_hfs(cache: Any, hf: Any, x: Tensor, kw: dict[str, Any], hook: str, block: str) -> Pair:
     """Without center_writing_weights, the stream is HF's."""
-    seen: list[Any] = []
-    with hf.get_submodule(block).register_forward_hook(lambda _, __, out: seen.append(out)):
-        hf(x, **kw)
-    stream = seen[-1] if torch.is_tensor(seen[-1]) else seen[-1][0]
-    return cache[hook].flatten(), stream.flatten()
+    return cache[hook].flatten(), output_of(hf, block, x, kw).flatten()
 
 
 def unembedding_is_centred(bridge: Any, name: str) -> Pair:
@@ -105,8 +102,13 @@ def refactored_w_o_is_orthonormal(bridge: Any, attn: str) -> Pair:
     return w @ w.mT, torch.eye(w.shape[1]).to(w).expand(len(w), -1, -1)
 
 
-def _said(specimen: Specimen, flag: str, place: str) -> Callable[[], str | None]:
-    return lambda: announcement(specimen.notices, flag, place, specimen.adapter)
+def _said(specimen: Specimen, flag: str, place: str, is_done_anyway: Callable[[], bool] = lambda: False) -> Excuse:
+    """`is_done_anyway` says whether TL has taken the step somewhere, whatever the adapter declares."""
+
+    def supports() -> bool:
+        return flag in _OPTIONAL and (getattr(specimen.adapter, f"supports_{flag}", True) or is_done_anyway())
+
+    return lambda: announcement(specimen.notices, flag, place, supports)
 
 
 def _attentions(specimen: Specimen) -> Iterator[str]:
@@ -130,17 +132,13 @@ def _check_norms(specimen: Specimen, check: Check, folds: bool) -> None:
             for norm in layout.stream_norms
         )
 
-    def skipped(place: str) -> str | None:
-        notices = [n for n in specimen.notices if not (_FOLDS_NONE in n and folds_some())]
-        return announcement(notices, "fold_ln", place, specimen.adapter)
-
     for norm in layout.stream_norms:
         place = wrapped[norm.path][0] if norm.path in wrapped else norm.path
         facts: dict[str, Any] = sized(norm) | {"where": place}
         if not folds:
             check(unfolded_norm_is_hfs, **facts)
         elif not layout.feeds_stream(norm):
-            said = functools.partial(skipped, place)
+            said = _said(specimen, "fold_ln", place, folds_some)
             if check(folded_norm_is_plain, unless=said, **facts) and centres(norm) and list(norm.module.parameters()):
                 for owner, name in _readers(specimen, norm):
                     check(reading_weight_is_centred, owner=owner, name=name, where=f"{owner}.{name}", unless=said)

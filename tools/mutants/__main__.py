@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import gc
-import importlib
 import itertools
 import multiprocessing
 import pickle
@@ -24,7 +23,7 @@ from harness.gate.imports import module_name
 from harness.space.plan import REFERENCE_FAMILIES
 from tools.mutants import drawing, judges
 from tools.mutants.drawing import AREAS, Baseline, Silent
-from tools.mutants.mutating import Mutant, live_functions
+from tools.mutants.mutating import Mutant, prepare_to_mutate
 
 FAMILIES = (
     "GPT2LMHeadModel",
@@ -56,12 +55,8 @@ def _first_new_complaint(judge: str, options: Options, silent: Silent) -> str | 
         return next((complaint for complaint in complaints if complaint not in _old_complaints), None)
 
 
-def _prepare_to_mutate(files: Iterable[Path]) -> None:
-    """TL imports some modules only when they are first used."""
-    for file in set(files):
-        importlib.import_module(module_name(file.relative_to(drawing.PACKAGE.parent)))
-    live_functions.cache_clear()
-    live_functions()
+def _prepare_to_fork(files: Iterable[Path]) -> None:
+    prepare_to_mutate(module_name(file.relative_to(drawing.PACKAGE.parent)) for file in set(files))
     gc.freeze()
 
 
@@ -81,7 +76,7 @@ def draw_silent(keys: list[str], count: int, seed: int, workers: int, kept: Path
 
 def _take_baselines(keys: list[str], seed: int, workers: int) -> None:
     _baselines[:] = itertools.chain(*_each(partial(drawing.baselines, seed=seed), keys, workers))
-    _prepare_to_mutate(file for baseline in _baselines for file, lines in baseline.executed.items() if lines)
+    _prepare_to_fork(file for baseline in _baselines for file, lines in baseline.executed.items() if lines)
 
 
 def _simplest_case(key: str) -> Case:
@@ -89,7 +84,7 @@ def _simplest_case(key: str) -> Case:
 
 
 def judged(judge: str, mutants: list[Silent], options: Options, workers: int) -> Iterator[str | None]:
-    _prepare_to_mutate(silent.mutant.file for silent in mutants)
+    _prepare_to_fork(silent.mutant.file for silent in mutants)
     references = {key: _simplest_case(key) for key in REFERENCE_FAMILIES}
     cases = (references | {silent.case.architecture: silent.case for silent in mutants}).values()
     for complaints, answers in list(_each(partial(_complaints_without_mutant, judge, options), cases, workers)):

@@ -4,8 +4,9 @@ import ast
 import contextlib
 import copy
 import gc
+import importlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -106,10 +107,17 @@ def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
 
 
 @cache
-def live_functions() -> list[FunctionType]:
-    """Call it once everything is imported."""
+def _live_functions() -> list[FunctionType]:
     gc.unfreeze()  # Frozen objects are not listed.
     return [found for found in gc.get_objects() if type(found) is FunctionType]
+
+
+def prepare_to_mutate(modules: Iterable[str]) -> None:
+    """Only functions that exist can be changed, and TL imports some modules only when they are first used."""
+    for module in modules:
+        importlib.import_module(module)
+    _live_functions.cache_clear()
+    _live_functions()
 
 
 def _code_objects(code: CodeType) -> Iterator[CodeType]:
@@ -126,7 +134,9 @@ def applied(mutant: Mutant | None) -> Iterator[None]:
         if mutant:
             codes = _code_objects(mutant.code())
             mutated = {(code.co_name, code.co_firstlineno, code.co_freevars): code for code in codes}
-            functions = [function for function in live_functions() if function.__code__.co_filename == str(mutant.file)]
+            functions = [
+                function for function in _live_functions() if function.__code__.co_filename == str(mutant.file)
+            ]
             if not functions:
                 raise ImportError(f"{mutant.file} was not imported in time, so its mutants would do nothing")
             for function in (function for function in functions if function.__code__.co_name != "<lambda>"):

@@ -1,5 +1,6 @@
 """Probes of logit_lens and logit_readout under their options."""
 
+import functools
 from typing import Any
 
 import torch
@@ -75,3 +76,29 @@ def readout_describes_itself(bridge: Any, hf_resid: Tensor, apply_ln: bool) -> t
     said += [readout.applied_ln, readout.applied_output_transform]
     true = [[12, 9], "probs", False, apply_ln, True]
     return torch.tensor([ours == right for ours, right in zip(said, true, strict=True)]).float(), torch.ones(len(true))
+
+
+def lens_result_describes_itself(cache: Any, labels: list[str], row: int | None) -> tuple[Tensor, Tensor]:
+    """A lens result's labels, axes, ranks and table are those of its values, and a `lens` is given each stream."""
+    options = {"layers": [-1, 0], "positions": None, "batch_slice": row, "targets": [12, 9]}
+    result, raw = cache.logit_lens(**options), cache.logit_lens(**options, apply_ln=False)
+    scaled = cache.logit_lens(**options, apply_ln=False, lens=lambda stream, layer: stream * (layer + 1))
+    streams = cache.accumulated_resid()[[-1, 0]][:, as_index(row)]
+    table = result.to_dataframe().query(f"token_index == 9 and layer == {labels[0]!r}")
+    said = [result.labels, result.has_batch_dim, result.readout.applied_ln, raw.readout.applied_ln]
+    true = [[labels[-1], labels[0]], row is None, True, False]
+    read = functools.partial(unnormed_logits, cache.model)
+    return side_by_side(
+        [
+            ([ours == right for ours, right in zip(said, true, strict=True)], [True] * len(true)),
+            (result.rank_trajectory(9) / 32, result.readout.target_ranks[..., 1] / 32),
+            (table["logit"].tolist(), result.values[1, ..., 1].flatten()),
+            (raw.values, read(streams)),
+            (scaled.values, torch.stack([read(streams[0] * len(labels)), read(streams[1])])),
+        ]
+    )
+
+
+def unnormed_logits(bridge: Any, streams: Tensor) -> Tensor:
+    """Of tokens 12 and 9. The properties logit_scale and residual_directions vouch for the parts."""
+    return bridge.adapter.apply_output_logits_transform(streams @ bridge.W_U + bridge.b_U)[..., [12, 9]]

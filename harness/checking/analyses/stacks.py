@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def labelled(cache: Any, call: str, options: Options) -> tuple[Tensor, list[str]
     return getattr(own_copy(cache), call)(**options, return_labels=True)
 
 
-def places_of(labels: list[str], among: list[str]) -> list[int]:
+def places_of(labels: Sequence[str], among: list[str]) -> list[int]:
     places = {label: place for place, label in enumerate(among)}
     return [places.get(label, -1) for label in labels]
 
