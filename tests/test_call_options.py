@@ -11,11 +11,11 @@ from harness.core.options import Options
 from harness.engine.session import Session
 
 
-def failures(architecture, name, adapter=None):
-    """On the simplest case alone."""
+def failures(architecture, name, adapter=None, **config):
+    """On the simplest case alone, but for `config`."""
     session = Session(Options(arch=(architecture,), no_known=True), adapter=adapter)
     case = session.architectures.origin(architecture).space(0).case({})
-    (verdict,) = session.run_cases([(case, name)])
+    (verdict,) = session.run_cases([(case.model_copy(update={"config": case.config | config}), name)])
     return verdict.failures
 
 
@@ -46,6 +46,13 @@ def test_a_missing_extra_or_nan_result_is_a_difference(actual):
 )
 def test_a_failure_is_placed_at_the_options_that_it_needs(name, architecture, adapter, place):
     assert place in {failure.where for failure in failures(architecture, name, adapter)}
+
+
+@pytest.mark.parametrize("adapter", [None, planted.GeneratesFromReversedPrompt])
+def test_where_hfs_ways_of_decoding_disagree_only_their_answers_pass(adapter):
+    # HF's cached steps ignore this limit, which its full pass obeys.
+    probes = {f.probe for f in failures("Mamba2ForCausalLM", "generation", adapter, time_step_limit=[0.5, 0.8])}
+    assert ("steps_are_one_of_hfs_answers" in probes) == bool(adapter)
 
 
 @pytest.mark.parametrize("name", ["loss", "strings", "generation"])

@@ -19,7 +19,7 @@ from harness.core.case import Case
 from harness.core.errors import RejectedError
 from harness.core.outcomes import Mode
 from harness.models import building, standalone
-from harness.models.inputs import inputs_for
+from harness.models.inputs import InputKind, inputs_for
 from harness.models.limits import MAX_PARAMETERS
 from harness.models.listening import listening
 from harness.models.origins import AdapterOnly, ModelOrigin, Origin
@@ -66,6 +66,9 @@ class Specimen:
             self._trace(perform(steps, model))
         if not self.hf_logits.isfinite().all():
             raise RejectedError("HF's own output is not finite")
+        reads_only_tokens = inputs.kind is InputKind.TOKENS and not self.has_decoder
+        if reads_only_tokens and self.head and self.hf_logits.shape[1] > self.x.shape[1]:
+            raise RejectedError("HF's own output has more positions than its input")
         self.hf_precap = self.hf_logits
         if not hasattr(self, "hf_head_output"):  # Older code may use the head's weight without calling the module.
             self.head = None

@@ -1,4 +1,5 @@
 import inspect
+import statistics
 from random import Random
 from typing import Any
 
@@ -82,6 +83,11 @@ def check_sum(specimen: Specimen, check: Check, call: str, options: Options) -> 
     check(stacks.rows_sum_to_stream, call=call, options=options, site=site, where=where)
 
 
+def commonest_first_axis(specimen: Specimen) -> int:
+    """A vision tower or an expert has patches or tokens there, and not the batch."""
+    return statistics.mode(len(value) for value in specimen.hooked.values() if torch.is_tensor(value) and value.ndim)
+
+
 def check_drawn_call(specimen: Specimen, check: Check, random: Random, call: str, has_neurons: bool) -> None:
     options = draw_options(specimen, random, call)
     if call == FULL and not has_neurons:
@@ -106,7 +112,8 @@ def check_drawn_call(specimen: Specimen, check: Check, random: Random, call: str
     if call in (NEURONS, FULL):
         view["projection"] = random.choice([None, [], [3]])
     where = "rows" if not view["apply_ln"] else "apply_ln at an MLP" if site[1] == "source" else "apply_ln"
-    where += " of part of the batch" * (view["batch"] is not None)
+    if view["batch"] is not None:
+        where += " of part of the batch" + ", which most hooks lack" * (commonest_first_axis(specimen) != batch)
     check(stacks.options_only_change_the_view, call=call, options=options, view=view, site=site, where=where)
 
 

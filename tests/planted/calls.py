@@ -131,6 +131,12 @@ class StateReadsLeftPadding:
         return super().generate(input, **options)
 
 
+@bridge_of(shipped.Mamba2ArchitectureAdapter)
+class GeneratesFromReversedPrompt:
+    def generate(self, input, **options):
+        return super().generate(input.flip(1), **options)
+
+
 PLANTED = [
     ("partial_forward", LLAMA, ResumesWithoutMaskPositions, ""),
     ("partial_forward", LLAMA, StopsBeforeLastBlock, ""),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from harness.checking.meanings.place import Form, Place
+from harness.models.sites import is_projection
 from harness.models.tapping import is_matrix
 from harness.models.trace import Trace
 
@@ -81,6 +82,8 @@ def router_meanings(trace: Trace, path: str) -> dict[str, list[Place]]:
     logits = max(floats, key=lambda node: node.value.numel())
     # The router has made its choice by the time that it returns, so the logits that count are those inside it.
     made = logits if is_matrix(logits.module) else logits.parents[0]
+    if logits.value.shape[-1] == 1:  # This router returns only the best expert's share.
+        made = next((node for node in trace.nodes[::-1] if is_projection(node) and node.is_inside(path)), made)
     meanings = {"hook_out": [Place(made, "router logits")]}
     if chosen is not None:
         weights = [node for node in floats if node is not logits and node.value.shape == chosen.value.shape]
