@@ -3,13 +3,20 @@
 from pathlib import Path
 
 import pytest
+import torch
 from broken_adapters import llama_with
 from planted import hooks as planted
 from transformer_lens.hook_points import HookPoint
 
 from conftest import ROOT
 from harness.api import check_architecture
+from harness.checking.hook_values import best_reading
 from harness.core.modules import import_file
+from harness.core.options import Options
+from harness.core.outcomes import NEAR_MISS
+from harness.engine.session import Session
+from harness.models.specimen import Specimen
+from harness.models.tolerance import relative_error
 from tools.run_scripts import outcomes
 
 EXAONE = ROOT.parent / "shared" / "cases" / "exaone_moe.py"
@@ -97,3 +104,16 @@ def test_each_mistake_in_a_new_adapter_is_named(check, mistake, name, words):
     adapter = getattr(import_file(EXAONE, "adapter"), mistake)
     findings = new(check("exaone_moe", name, adapter=adapter)[name])
     assert any(words in f"{finding.where} {finding.hint} {finding.detail}" for finding in findings)
+
+
+@pytest.mark.parametrize(("factor", "is_near"), [(1.001, True), (2.0, False)])
+def test_a_hook_that_nearly_holds_its_tensor_is_judged_in_that_layout(factor, is_near):
+    """Otherwise rounding reads as a gross error, and is never put to HF."""
+    origin, name = Session(Options()).architectures.origin("Qwen3NextForCausalLM"), "blocks.1.attn.q_norm.hook_in"
+    with torch.no_grad():
+        specimen = Specimen(origin, origin.space(0).case({}))
+        for value in (specimen.hooked[name], specimen.hooked[name].transpose(1, 2)):
+            hooked = {name: value * factor}
+            reading, holds = best_reading(specimen, hooked, name)
+            error = relative_error(*reading.probe(hooked, specimen.hf_tensors, **reading.arguments))
+            assert (holds, error < NEAR_MISS) == (False, is_near)

@@ -20,6 +20,7 @@ from harness.core.outcomes import Failure, Kind, Mode, Outcome, Verdict, add_acc
 from harness.core.refusals import Refusal
 from harness.models.origins import Origin
 from harness.models.specimen import Specimen
+from harness.models.standalone import output
 from harness.models.tolerance import with_rounding_of_hf
 
 Stage = tuple[str, Mode]
@@ -71,6 +72,8 @@ class Evaluator:
                 done = self._run_stages(specimen, names, evaluation.hf_answers if keep_answers else None)
         specimen.notice_patches()
         self.patched_hf |= specimen.was_patched
+        if _WRAPPING in done and done[_WRAPPING].failures and (hfs_own := _error_of_second_pass(specimen)):
+            return Evaluation(dict.fromkeys(names, _unbuilt(hfs_own)))
         for name in names:
             evaluation.verdicts[name] = _merged([done[name, mode] for mode in self._modes(name)], done.get(_WRAPPING))
         return evaluation
@@ -123,8 +126,20 @@ def _require_adapter_takes_config(specimen: Specimen) -> None:
             raise RejectedError(one_line(error)) from error
 
 
+def _error_of_second_pass(specimen: Specimen) -> Exception | None:
+    """The bridge's first pass is its model's second. Some of HF's models keep a state with which they cannot run."""
+    try:
+        with torch.no_grad():
+            hf = specimen.new_hf()
+            for _ in range(2):
+                output(hf, specimen.x, specimen.kw)
+    except Exception as error:
+        return error
+    return None
+
+
 def _unbuilt(error: Exception) -> Verdict:
-    """TL has not run yet."""
+    """For an error in which TL has no part."""
     if isinstance(error, RejectedError):
         return Verdict.of(Kind.REJECTED, str(error))
     if lack := blame.missing_library(error):

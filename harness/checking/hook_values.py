@@ -14,7 +14,7 @@ from torch import Tensor
 from harness.checking.checks import Hint
 from harness.checking.meanings import meanings
 from harness.checking.meanings.place import Form, Place, arranged, up_to
-from harness.core.outcomes import TOLERANCE
+from harness.core.outcomes import NEAR_MISS, TOLERANCE
 from harness.models.sites import is_linear_step
 from harness.models.specimen import Specimen
 from harness.models.tolerance import agree, constant_ratio, relative_error, tolerance
@@ -120,17 +120,22 @@ def _unfolded(specimen: Specimen, place: Place) -> list[Place]:
 
 
 def best_reading(specimen: Specimen, hooked: Tensors, name: str, any_layout: bool = False) -> tuple[Reading, bool]:
-    """The first of the hook's places that it holds, and True; or else its first place, and False."""
+    """The first of the hook's places that it holds, and True. Or else one that it nearly holds, which may be for
+    rounding, or failing that its first place, and False."""
     promised = meanings(specimen)[name]
     places = [*(other for place in promised for other in _unfolded(specimen, place)), *promised]
     is_free = [place.form is Form.PLAIN and (any_layout or place.shape is None) for place in places]
     layouts = [place.in_any_layout() if free else [place] for place, free in zip(places, is_free, strict=True)]
+    near_misses = []
     for place in itertools.chain(*layouts):
         reading = _reading(specimen, name, place)
         models = {"eager_hf": specimen.eager_hf} if place.form is Form.PER_HEAD_PARTS else {}
-        if relative_error(*reading.probe(hooked, specimen.hf_tensors, **models, **reading.arguments)) <= tolerance():
+        error = relative_error(*reading.probe(hooked, specimen.hf_tensors, **models, **reading.arguments))
+        if error <= tolerance():
             return reading, True
-    return _reading(specimen, name, layouts[-len(promised)][0]), False
+        if error < NEAR_MISS:
+            near_misses.append(reading)
+    return near_misses[0] if near_misses else _reading(specimen, name, layouts[-len(promised)][0]), False
 
 
 def what_it_holds(specimen: Specimen, hooked: Tensors, name: str) -> Hint:

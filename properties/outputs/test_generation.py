@@ -239,6 +239,13 @@ def _hf_continues(specimen: Specimen) -> bool:
     return True
 
 
+def _hf_leaves_seed_alone(specimen: Specimen) -> bool:
+    """If a pass draws random numbers, the sampled tokens depend on how many passes are made."""
+    before = torch.get_rng_state()
+    output(specimen.hf, specimen.text, specimen.text_kw)
+    return torch.equal(before, torch.get_rng_state())
+
+
 def _disagrees(mask: str) -> str:
     return f"with mask={mask}, HF's own decoding differs from its unpadded pass"
 
@@ -256,6 +263,9 @@ def _check_text(specimen: Specimen, check: Check) -> None:
         mask = row.get("mask", "none")
         if row.get("prompt") == "embeddings" and (needs_tokens := hf_alone(reads_embeddings, "HF needs the tokens"))():
             return needs_tokens
+        samples_in_tl = row.get("sampling", "greedy") != "greedy" and row.get("call") != "hf_generate"
+        if samples_in_tl and (draws := hf_alone(lambda: _hf_leaves_seed_alone(specimen), "HF's pass uses the seed"))():
+            return draws
         return hf_alone(lambda: consistent(mask, rows), _disagrees(mask))
 
     def vary(probe: Probe, options: Options, **fixed: Any) -> None:
@@ -276,8 +286,8 @@ def _check_text(specimen: Specimen, check: Check) -> None:
         return
     loop: dict[str, Any] = {"call": _CALLS, "cached": (True, False), "mask": _MASKS[:2], "stop": _STOPS}
     vary(tokens_are_hfs, loop | {"sampling": _SAMPLING[:-1]})
-    simplest = {name: values[0] for name, values in loop.items()}
-    check(tokens_are_hfs, where="sampling=top_k_and_p", unless=excuse({}), sampling="top_k_and_p", **simplest)
+    both = {name: values[0] for name, values in loop.items()} | {"sampling": "top_k_and_p"}
+    check(tokens_are_hfs, where="sampling=top_k_and_p", unless=excuse(both), **both)
     if specimen.has_decoder:
         vary(decoder_follows_generation_config, {"setting": _SETTINGS, "call": _CALLS[:2]})
         return
