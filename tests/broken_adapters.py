@@ -13,18 +13,22 @@ Cohere, Muse = shipped.CohereArchitectureAdapter, shipped.MuseGlimmerArchitectur
 MiniCPM = shipped.MiniCPMArchitectureAdapter
 
 
-def llama_with(sublayer):
-    """A Llama adapter whose `sublayer` has the decorated class mixed in."""
+def mixed_into(adapter, sublayer):
+    """The adapter, with the decorated class mixed into one part of its blocks."""
 
     def decorate(mixin):
         def __init__(self, cfg):
-            Llama.__init__(self, cfg)
+            adapter.__init__(self, cfg)
             part = self.component_mapping["blocks"].submodules[sublayer]
             part.__class__ = type(type(part).__name__, (mixin, type(part)), {})
 
-        return type(mixin.__name__, (Llama,), {"__init__": __init__, "__module__": mixin.__module__})
+        return type(mixin.__name__, (adapter,), {"__init__": __init__, "__module__": mixin.__module__})
 
     return decorate
+
+
+def llama_with(sublayer):
+    return mixed_into(Llama, sublayer)
 
 
 class ScaleOnlyInTransform(Granite):
@@ -216,6 +220,12 @@ class NoMaskWhenDecoding:
     def forward(self, *args, **kwargs):
         decoding = kwargs["position_embeddings"][0].shape[1] == 1
         return super().forward(*args, **kwargs | ({"attention_mask": None} if decoding else {}))
+
+
+@mixed_into(shipped.Qwen3NextArchitectureAdapter, "linear_attn")
+class MixerIgnoresMask:
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs | {"attention_mask": None})
 
 
 @llama_with("attn")

@@ -236,6 +236,7 @@ def test_the_audit_notices_an_entry_that_lacks_a_condition():
     assert {case.config["attention_bias"] for case in wide.passing} == {True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "vision"])
 def test_every_packaged_entry_reproduces_without_the_harness(tmp_path, kind):
     entries = [entry for entry in read_ledger(PACKAGED).finding if entry.fits_installed_versions()]

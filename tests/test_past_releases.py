@@ -3,9 +3,13 @@
 import ast
 from pathlib import Path
 
+import pytest
+
 from conftest import FIRST_THREE
 from tools.releases import release
 from tools.run_scripts import outcomes
+
+pytestmark = pytest.mark.slow
 
 GRANITE = "GraniteForCausalLM"
 CORE = ["logit_*", "dla_sum", "residual_*", "head_sum", "compat_invariance", "hook_liveness", "hook_neutrality"]

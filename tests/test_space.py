@@ -35,6 +35,7 @@ def rejections(origin, seed):
     return errors, len(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", SHIPPED + [f"{name}ForCausalLM" for name in NOT_IN_TL])
 def test_hf_runs_at_least_95_percent_of_drawn_configs(key):
     assert (key in ADAPTERS) == (key in SHIPPED)

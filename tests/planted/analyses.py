@@ -3,24 +3,11 @@
 import copy
 
 import torch
+from broken_adapters import mixed_into
 from transformer_lens.model_bridge import supported_architectures as shipped
 
 LLAMA, MAMBA2 = "LlamaForCausalLM", "Mamba2ForCausalLM"
 Llama = shipped.LlamaArchitectureAdapter
-
-
-def mixed_into(adapter, sublayer):
-    """The adapter, with the decorated class mixed into one part of its blocks."""
-
-    def decorate(mixin):
-        def __init__(self, cfg):
-            adapter.__init__(self, cfg)
-            part = self.component_mapping["blocks"].submodules[sublayer]
-            part.__class__ = type(type(part).__name__, (mixin, type(part)), {})
-
-        return type(mixin.__name__, (adapter,), {"__init__": __init__, "__module__": __name__})
-
-    return decorate
 
 
 @mixed_into(Llama, "mlp")
