@@ -252,7 +252,9 @@ def test_strings(specimen: Specimen, check: Check) -> None:
             check(first_tokenizer_adds_one_bos)
         calls = ("forward", "run_with_cache", "run_with_hooks") + (() if decoder else ("loss", "input_to_embed"))
         running = _PROMPTS | {"padding_side": _SIDES, "call": calls}
-        check_options(specimen, check, strings_run_as_tokens, running, decoder=decoder)
+        masked = specimen.text_kw | {"attention_mask": torch.ones_like(specimen.text)}
+        excuse = hf_alone(lambda: specimen.hf(specimen.text, **masked) is not None, "HF itself takes no mask here")
+        check_options(specimen, check, strings_run_as_tokens, running, unless=lambda _: excuse, decoder=decoder)
         if plain and specimen.head and specimen.adapter.supports_generation and hasattr(specimen.hf, "generate"):
             _check_generation(specimen, check)
         if plain:
