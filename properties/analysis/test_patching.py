@@ -1,4 +1,5 @@
 import inspect
+import itertools
 from random import Random
 from typing import Any
 
@@ -83,7 +84,18 @@ def passes_of(sites: Sites, parts: list[str], axes: list[str]) -> int:
     return cells * 2 ** len({"pos", "src"} & {*axes})
 
 
+def every_cell_holds(check: Check, sites: Sites, activation: str, axes: list[str], prompts: Arguments) -> bool:
+    """The one cell that check_cells drew may have hidden a fault of this activation."""
+    name = next(name for name, (parts, own) in SWEEPS.items() if parts == [activation] and {*own} == {*axes})
+    sizes = {"layer": len(sites[activation]), "head": sites[activation][0][1]}
+    places = itertools.product(*(range(sizes.get(axis, prompts["clean"].shape[1])) for axis in axes))
+    cells = ({f"get_act_patch_{name}": (activation, dict(zip(axes, at, strict=True)))} for at in places)
+    given = prompts | {"sites": only(sites, activation), "autograd": False, "where": activation}
+    return all(check(sweeps.chosen_cells_are_hfs, cells=cell, **given) for cell in cells)
+
+
 def check_whole_sweeps(check: Check, random: Random, sites: Sites, sound: set[str]) -> None:
+    """An activation that turns out to be at fault is taken out of `sound`."""
     possible = [name for name, (parts, _) in SWEEPS.items() if {*parts} <= sound and in_every_block(sites, *parts)]
     possible = [name for name in possible if passes_of(sites, *SWEEPS[name]) <= MOST_PASSES]
     forms: list[Arguments] = [{}, {"reduce": "mean"}, {"reduce": "none"}]
@@ -93,10 +105,13 @@ def check_whole_sweeps(check: Check, random: Random, sites: Sites, sound: set[st
             parts, axes = SWEEPS[name]
             options = random.choice(forms) | random.choice([{}, {"baseline": True}]) if HAS_RESULTS else {}
             sweep: Arguments = {"name": f"get_act_patch_{name}", "parts": parts, "axes": axes, "options": options}
-            check(
-                sweeps.whole_sweep_is_hfs, sites=only(sites, *parts), where=name, **sweep, **draw_prompts(random, 3, 2)
-            )
-    if HAS_RESULTS and "resid_pre" in possible:
+            prompts = draw_prompts(random, 3, 2)
+            sweep |= prompts | {"sites": only(sites, *parts)}
+            if not check.holds(sweeps.whole_sweep_is_hfs, **sweep):
+                sound -= {part for part in parts if not every_cell_holds(check, sites, part, axes, prompts)}
+                if {*parts} <= sound:
+                    check(sweeps.whole_sweep_is_hfs, where=name, **sweep)
+    if HAS_RESULTS and "resid_pre" in possible and "resid_pre" in sound:
         check(sweeps.statistics_follow_from_hfs_scores, sites=only(sites, "resid_pre"), **draw_prompts(random, 2, 3))
 
 

@@ -96,7 +96,7 @@ def _check_edit(check: Check, target: Target, in_place: bool) -> Outcome:
     places = {target.name: target.spec}
     outcome = check(probes.edit_has_hfs_effect, where=target.name, hint=hint, places=places, in_place=in_place)
     if outcome and not in_place:
-        return check(probes.edit_keeps_its_graph, where=target.name, name=target.name, place=target.spec)
+        return check(probes.edit_keeps_its_graph, where=target.name, hint=hint, name=target.name, place=target.spec)
     return outcome
 
 
