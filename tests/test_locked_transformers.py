@@ -27,6 +27,7 @@ def test_the_entries_for_it_reproduce_and_leave_nothing_new(lenscheck):
     [
         ("FalconH1ForCausalLM", "builds", "ci", "more positions than its input"),
         ("Gemma3ForCausalLM", "builds", "ci", "long_inv_freq"),
+        ("DeepseekV4ForCausalLM", "config_values", "ci", "long_inv_freq"),
         ("LEDForConditionalGeneration", "generation", "smoke", "uses the seed"),
         ("JambaForCausalLM", "strings", "ci", "takes no mask"),
         ("BambaForCausalLM", "generation", "smoke", "mask=left"),

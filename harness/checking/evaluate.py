@@ -14,6 +14,7 @@ from harness.checking import blame
 from harness.checking.checks import Answers, Check, Stop
 from harness.checking.claims import Claim
 from harness.checking.reproducer import script_for
+from harness.checking.structure.layout import measuring_input
 from harness.core.case import Case
 from harness.core.errors import RejectedError, one_line
 from harness.core.outcomes import Failure, Kind, Mode, Outcome, Verdict, add_accounts, condensed
@@ -72,7 +73,7 @@ class Evaluator:
                 done = self._run_stages(specimen, names, evaluation.hf_answers if keep_answers else None)
         specimen.notice_patches()
         self.patched_hf |= specimen.was_patched
-        if _WRAPPING in done and done[_WRAPPING].failures and (hfs_own := _error_of_second_pass(specimen)):
+        if self.origin.has_model and (hfs_own := _error_of_hf_alone(specimen, done)):
             return Evaluation(dict.fromkeys(names, _unbuilt(hfs_own)))
         for name in names:
             evaluation.verdicts[name] = _merged([done[name, mode] for mode in self._modes(name)], done.get(_WRAPPING))
@@ -126,13 +127,21 @@ def _require_adapter_takes_config(specimen: Specimen) -> None:
             raise RejectedError(one_line(error)) from error
 
 
-def _error_of_second_pass(specimen: Specimen) -> Exception | None:
-    """The bridge's first pass is its model's second. Some of HF's models keep a state with which they cannot run."""
+def _error_of_hf_alone(specimen: Specimen, done: dict[Stage, Verdict]) -> Exception | None:
+    """Some of HF's models keep a state with which they cannot run again, and the bridge's first pass is a second one.
+
+    That explains a crash of the bridge only on the case's own input. Measuring the model takes a longer one too.
+    """
+    erred = any(verdict.has(Kind.ERROR) for verdict in done.values())
+    if not (erred or done.get(_WRAPPING, Verdict()).failures):
+        return None
     try:
         with torch.no_grad():
             hf = specimen.new_hf()
             for _ in range(2):
                 output(hf, specimen.x, specimen.kw)
+                if erred:
+                    output(specimen.exact_hf, *measuring_input(specimen))
     except Exception as error:
         return error
     return None

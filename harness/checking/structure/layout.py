@@ -182,12 +182,16 @@ class Layout:
         return any(self.recording.flows(norm.output, end, directly=True) for end in ends)
 
 
+def measuring_input(specimen: Specimen) -> tuple[Tensor, dict[str, Tensor]]:
+    tokens = torch.full((1, LENGTH), int(specimen.text[0, 0]))
+    x = specimen.x[:1].to(next(specimen.exact_hf.parameters())) if specimen.x.is_floating_point() else tokens
+    return x, dict.fromkeys(specimen.text_kw, tokens)
+
+
 @once(per_mode=False)
 def layout_of(specimen: Specimen) -> Layout:
     """With eager attention, so that the softmax shows."""
-    tokens = torch.full((1, LENGTH), int(specimen.text[0, 0]))
-    x = specimen.x[:1].to(next(specimen.exact_hf.parameters())) if specimen.x.is_floating_point() else tokens
-    return Layout(specimen.exact_hf, x, dict.fromkeys(specimen.text_kw, tokens))
+    return Layout(specimen.exact_hf, *measuring_input(specimen))
 
 
 def within(path: str, outer: str) -> bool:
