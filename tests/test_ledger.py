@@ -1,4 +1,5 @@
 import json
+import math
 
 import broken_adapters as broken
 import pytest
@@ -7,6 +8,7 @@ import transformers
 from transformer_lens.model_bridge import supported_architectures as shipped
 
 from conftest import REMOTE_CODE, REMOTE_FAMILIES, triggers_of
+from harness.checking.mismatch import mismatch
 from harness.cli import main
 from harness.core import conditions
 from harness.core.case import Case
@@ -261,3 +263,8 @@ def test_every_packaged_entry_reproduces_without_the_harness(tmp_path, kind):
             moved = failures[0].model_copy(update={"fingerprint": failures[0].fingerprint * 1.01 + 0.01})
             assert not entry.covers(entry.pinned, moved), f"{entry.id} would cover another wrong answer"
     assert dict(zip(expected, outcomes(scripts), strict=True)) == expected
+
+
+def test_a_wrong_answer_that_holds_masked_scores_still_has_a_fingerprint():
+    masked = torch.full([8, 8], torch.finfo(torch.float32).min)
+    assert math.isfinite(mismatch(masked, torch.ones(8, 8), 3e38, 1.0)[1]["fingerprint"])

@@ -42,6 +42,8 @@ class Bench:
         done = subprocess.run(command, cwd=self._folder, env=environment, capture_output=True, text=True)
         if done.returncode > 1:
             raise RuntimeError(done.stdout + done.stderr)
+        if done.returncode:  # Shrinking a new finding takes time, so the reader must know of it.
+            print(done.stdout, file=sys.stderr)
         return time.perf_counter() - started, done.stdout
 
     def _lenscheck(self, *arguments: str, source: Path = ROOT) -> float:

@@ -22,10 +22,11 @@ def mismatch(actual: Tensor, expected: Tensor, error: float, size: float) -> tup
     values = {"actual": shown(actual), "expected": shown(expected)}
     if math.isinf(error):
         return "not finite", values | {"detail": "the values are not all finite"}
+    # Its sum moves if any of the wrong values does. In float32, masked scores would overflow it.
+    weighted = difference.double() * wave(difference.shape)
     return "wrong values", values | {
         "detail": f"relative error {error:.2g}",
         "error": error,
         "ratio": constant_ratio(actual, expected),
-        # One number that moves if any of the wrong values does.
-        "fingerprint": float((difference * wave(difference.shape)).sum()) / (size * math.sqrt(actual.numel())),
+        "fingerprint": float(weighted.sum()) / (size * math.sqrt(actual.numel())),
     }
