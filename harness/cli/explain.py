@@ -3,13 +3,12 @@
 import argparse
 import difflib
 import fnmatch
-import json
 import re
 
 from harness.core.bugs import KnownBug
 from harness.core.errors import UsageError
 from harness.core.options import Options, add_options
-from harness.engine.shards import COSTS
+from harness.engine.shards import measured_keys
 from harness.findings.causes import harm
 from harness.findings.known_bugs import described, is_shared, touches
 from harness.findings.ledger import ledger_for
@@ -78,7 +77,7 @@ def _plain(name: str) -> str:
 def _architectures(name: str, bugs: list[KnownBug]) -> list[str]:
     """A key, a glob, or a family: `gemma` is GemmaForCausalLM, and not Gemma2ForCausalLM as well."""
     named = {key for bug in bugs for key in bug.architectures if not re.search(r"[*?\[]", key)}
-    keys = sorted(named | json.loads(COSTS.read_text(encoding="utf-8")).keys())  # The registry, without importing TL.
+    keys = sorted({*named, *measured_keys()})  # The registry, without importing TL.
     wanted = _plain(name)
     family = re.compile(rf"{re.escape(wanted)}(for.*|(with)?lmheadmodel|model)")
     matches = [key for key in keys if fnmatch.fnmatchcase(_plain(key), wanted) or family.fullmatch(_plain(key))]
