@@ -268,3 +268,14 @@ def test_every_packaged_entry_reproduces_without_the_harness(tmp_path, kind):
 def test_a_wrong_answer_that_holds_masked_scores_still_has_a_fingerprint():
     masked = torch.full([8, 8], torch.finfo(torch.float32).min)
     assert math.isfinite(mismatch(masked, torch.ones(8, 8), 3e38, 1.0)[1]["fingerprint"])
+
+
+@pytest.mark.parametrize(
+    ("error", "cap", "is_covered"), [(1.2e-4, 28.9, True), (1e-3, 28.9, False), (1.2e-4, None, False)]
+)
+def test_a_known_bug_at_the_edge_of_the_tolerance_may_first_show_at_a_later_hook(error, cap, is_covered):
+    (entry,) = [entry for entry in read_ledger(PACKAGED).finding if entry.id == "gemma3-attention-cap"]
+    case = entry.pinned.model_copy(update={"config": entry.pinned.config | {"attn_logit_softcapping": cap}})
+    where = "blocks.1.ln1_post.hook_out"
+    failure = Failure(property="hf_parity", symptom="output_is_hfs: wrong values", where=where, error=error)
+    assert entry.covers(case, failure) == is_covered

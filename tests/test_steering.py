@@ -20,3 +20,12 @@ def test_a_turn_of_fuzzing_lists_the_lines_that_never_ran():
     *_, report = session.check("LlamaForCausalLM", turn=Turn(seed=1, seconds=8))
     source = inspect.findsource(Branching)[0]
     assert [source[n - 1].strip() for n in report.coverage.unexecuted[__file__]] == ['self.note = "out of reach"']
+
+
+def test_a_turn_that_ends_before_some_properties_is_no_error():
+    session, sizes = Session(Options()), set()
+    for seed in range(3):
+        *_, report = session.check("LlamaForCausalLM", turn=Turn(seed=seed, seconds=0.01))
+        assert {result.status for result in report.results} <= {"passed", "known", "not_applicable"}
+        sizes.add(len(report.results))
+    assert 0 < min(sizes) < len(session.properties)

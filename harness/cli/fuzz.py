@@ -115,6 +115,9 @@ def _coverage(report: Report, selected: list[str]) -> str:
             f"{coverage.architecture}: {coverage.drawn} cases, {len(moved)} of {len(moved + unmoved)} knobs moved;"
             f" never moved: {', '.join(unmoved) or 'none'}"
         )
+        reached = {result.property for result in report.results if result.architecture == coverage.architecture}
+        if missed := [name for name in report.properties if name not in reached]:
+            lines.append(f"  properties not reached in time: {', '.join(missed)}")
         for file, numbers in (coverage.unexecuted or {}).items():
             lines.append(f"  lines that never ran in {file}: {', '.join(map(str, numbers)) or 'none'}")
     if unreached := sorted(set(selected) - {coverage.architecture for coverage in report.coverage}):

@@ -76,16 +76,21 @@ class Entry(Conditional):
 
     def _leaves_trace(self, case: Case, failure: Failure) -> bool:
         """A bug in the forward pass blocks every other property on its cases. Now and then it moves the output by just
-        under the tolerance, and a gradient or an inner tensor by just over it. And with one token, wrong attention
-        scores never reach the output."""
+        under the tolerance, and a gradient or an inner tensor by just over it. Or it moves the output by just over
+        it, which may first show at any later hook. And with one token, wrong attention scores never reach the
+        output."""
         is_unweighted = case.length == 1 and (failure.where or "").endswith("hook_attn_scores")
         outputs = ABOUT_OUTPUT[failure.mode]
+        if failure.error is None:
+            return False
+        if failure.property in outputs:
+            is_faint = failure.property in self.properties and failure.error < 3 * TOLERANCE
+        else:
+            is_faint = failure.error < NEAR_MISS or is_unweighted
         return (
             bool(outputs & {*self.properties} and (self.when or self.unless))
             and any(symptom.endswith("wrong values") for symptom in self.symptoms)
-            and failure.property not in outputs
-            and failure.error is not None
-            and (failure.error < NEAR_MISS or is_unweighted)
+            and is_faint
             and self.expects(case, failure.mode, failure.adapter)
         )
 
