@@ -94,6 +94,7 @@ def test_planted_fault_is_caught_and_shrunk(name, architecture, adapter, trigger
     assert set(trigger.split()) in ({*finding.config, *finding.settings} for finding in findings)
 
 
+@pytest.mark.slow
 def test_each_propertys_script_fails_without_the_harness_and_passes_on_a_sound_adapter(tmp_path):
     first_of_each = {name: (architecture, adapter) for name, architecture, adapter, _ in reversed(PLANTED)}
     scripts, sound = [], []

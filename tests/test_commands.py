@@ -21,6 +21,7 @@ SMALL_RUN = [*SOME, "--profile=smoke", "--seed=4", "--no-known"]
 PYTEST = ["-m", "pytest", ROOT / "properties", "-p", "no:cacheprovider", "--json=report.json"]
 
 
+@pytest.mark.slow
 def test_every_way_of_running_gives_the_same_results(lenscheck, run, tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")
     (tmp_path / "conftest.py").write_text("raise SystemExit('must not be read')\n")
@@ -136,6 +137,7 @@ def test_a_corrupt_saved_case_exits_2(tmp_path, capsys, content):
     assert len(capsys.readouterr().err.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_the_worked_example_in_the_docs(lenscheck, run, tmp_path):
     """Its commands are run as written, except that the search is given less time and one property."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
