@@ -90,7 +90,7 @@ def every_cell_holds(check: Check, sites: Sites, activation: str, axes: list[str
     sizes = {"layer": len(sites[activation]), "head": sites[activation][0][1]}
     places = itertools.product(*(range(sizes.get(axis, prompts["clean"].shape[1])) for axis in axes))
     cells = ({f"get_act_patch_{name}": (activation, dict(zip(axes, at, strict=True)))} for at in places)
-    given = prompts | {"sites": only(sites, activation), "autograd": False, "where": activation}
+    given: Arguments = prompts | {"sites": only(sites, activation), "autograd": False, "where": activation}
     return all(check(sweeps.chosen_cells_are_hfs, cells=cell, **given) for cell in cells)
 
 

@@ -286,7 +286,7 @@ def _check_text(specimen: Specimen, check: Check) -> None:
         return
     loop: dict[str, Any] = {"call": _CALLS, "cached": (True, False), "mask": _MASKS[:2], "stop": _STOPS}
     vary(tokens_are_hfs, loop | {"sampling": _SAMPLING[:-1]})
-    both = {name: values[0] for name, values in loop.items()} | {"sampling": "top_k_and_p"}
+    both: Row = {name: values[0] for name, values in loop.items()} | {"sampling": "top_k_and_p"}
     check(tokens_are_hfs, where="sampling=top_k_and_p", unless=excuse(both), **both)
     if specimen.has_decoder:
         vary(decoder_follows_generation_config, {"setting": _SETTINGS, "call": _CALLS[:2]})
