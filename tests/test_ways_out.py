@@ -331,3 +331,12 @@ def test_no_property_reaches_into_a_verdict_or_the_specimens_memory():
         if isinstance(node, ast.Attribute)
     )
     assert used["skip"] and not {"verdict", "record", "_memo", "_outcomes"} & used.keys()
+
+
+class BreaksTorchForEveryone(Llama):
+    def prepare_model(self, hf_model):
+        torch.rsqrt = None
+
+
+def test_an_adapter_that_breaks_hf_too_is_not_taken_for_a_model_that_cannot_run_twice(check):
+    assert check("LlamaForCausalLM", "builds", adapter=BreaksTorchForEveryone)["builds"].status == "failed"

@@ -135,15 +135,17 @@ def _error_of_hf_alone(specimen: Specimen, done: dict[Stage, Verdict]) -> Except
     erred = any(verdict.has(Kind.ERROR) for verdict in done.values())
     if not (erred or done.get(_WRAPPING, Verdict()).failures):
         return None
+    ran_once = False
     try:
         with torch.no_grad():
             hf = specimen.new_hf()
             for _ in range(2):
                 output(hf, specimen.x, specimen.kw)
+                ran_once = True
                 if erred:
                     output(specimen.exact_hf, *measuring_input(specimen))
     except Exception as error:
-        return error
+        return error if ran_once else None  # A first pass ran before TL came, so TL must have broken this one.
     return None
 
 

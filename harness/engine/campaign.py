@@ -35,7 +35,6 @@ class Campaign:
         self._searches = {name: Search(name, space, ledger) for name in names}
         self._coverage = Coverage(architecture=origin.key, undrawn_fields=space.undrawn())
         self._planned: dict[str, list[tuple[Case, Verdict]]] = {name: [] for name in names}
-        self._asked: set[str] = set()  # The properties that have had a case.
         self._refused: list[Row] = []  # Triggers on which TL has been seen to refuse the model.
         self._started = time.monotonic()
 
@@ -74,7 +73,6 @@ class Campaign:
 
     def _run(self, row: Row, names: Sequence[str]) -> None:
         coverage, case = self._coverage, self._space.case(row)
-        self._asked.update(names)
         returned = self._driver.run({name: self._searches[name].explore(row, coverage.drawn) for name in names})
         verdicts = {name: verdict for name in names if (verdict := returned[name])}
         for name, verdict in verdicts.items():
@@ -116,10 +114,10 @@ class Campaign:
             }
         )
         # A short turn of fuzzing may end before a property has had a case. It then has no result.
-        reached = [s for s in searches if s.name in self._asked or not self._origin.has_model]
+        reached = [s for s in searches if self._planned[s.name] or not self._origin.has_model]
         results = [cell(self._origin, s.name, s.tally, self._findings(s), self._planned[s.name]) for s in reached]
         crashes = {f.name(): f for r in results for f in r.blocked_by if f.is_new() and f.property == "builds"}
-        if crashes and "builds" not in self._asked:  # Not asked for, but it must not pass in silence.
+        if crashes and not self._planned.get("builds"):  # Not asked for, but it must not pass in silence.
             key = self._origin.key
             results.append(Result(architecture=key, property="builds", status="failed", findings=[*crashes.values()]))
         return ArchitectureReport(results=results, coverage=coverage, finished=finished)
