@@ -7,6 +7,7 @@ from harness.findings.ledger import PACKAGED, read_ledger
 from tools.releases import locked_transformers
 
 pytestmark = pytest.mark.slow
+CALLS = BROKEN.parent / "planted" / "calls.py"
 
 
 def options(flag, values):
@@ -39,7 +40,17 @@ def test_what_hf_itself_gets_wrong_there_is_counted_and_is_no_finding(lenscheck,
     assert any(way_out in aside["reason"] for aside in done.result(key, name)["set_aside"])
 
 
-def test_the_entries_for_a_single_row_do_not_cover_a_mixer_that_ignores_every_mask(lenscheck):
-    arguments = ["--arch=Qwen3NextForCausalLM", f"--adapter={BROKEN}:MixerIgnoresMask", "--property=padding"]
-    done = lenscheck("run", *arguments, "--profile=smoke", source=locked_transformers())
-    assert (done.status, done.result("Qwen3NextForCausalLM", "padding")["status"]) == (1, "failed")
+@pytest.mark.parametrize(
+    ("key", "name", "adapter"),
+    [
+        ("Qwen3NextForCausalLM", "padding", f"{BROKEN}:MixerIgnoresMask"),
+        ("LEDForConditionalGeneration", "generation", f"{CALLS}:HfGenerateSamplesHot"),
+        ("LEDForConditionalGeneration", "generation", f"{CALLS}:EncodesReversedPrompt"),
+        ("JambaForCausalLM", "strings", f"{CALLS}:StringsRunReversed"),
+    ],
+    ids=lambda value: value.rpartition(":")[2],
+)
+def test_no_wrong_adapter_slips_through_an_entry_or_an_excuse_for_it(lenscheck, key, name, adapter):
+    arguments = [f"--arch={key}", f"--adapter={adapter}", f"--property={name}", "--profile=smoke"]
+    done = lenscheck("run", *arguments, source=locked_transformers())
+    assert (done.status, done.result(key, name)["status"]) == (1, "failed")

@@ -15,7 +15,7 @@ from transformer_lens.model_bridge import supported_architectures as shipped
 from conftest import BROKEN
 from harness.api import check_architecture, claim
 from harness.checking import blame, dismissal
-from harness.checking.excuses import excuse_for_crash, hf_alone
+from harness.checking.excuses import excuse_for_crash, hf_alone, hf_raises
 from harness.core.options import Options
 from harness.core.outcomes import Kind, status_of
 from harness.core.refusals import packaged_refusals
@@ -304,6 +304,12 @@ def test_other_numbers_from_hf_excuse_no_crash():
     assert hf_alone(lambda: False, "HF differs")() == "HF differs"
     assert excuse_for_crash(hf_alone(lambda: False, "HF differs")) is None
     assert excuse_for_crash(hf_alone(lambda: transformers.LlamaConfig(hidden_size="wide"), "HF raises"))
+
+
+def test_a_call_that_hf_cannot_make_excuses_a_crash_and_no_wrong_value():
+    excuse = hf_raises(lambda: transformers.LlamaConfig(hidden_size="wide"), "HF raises")
+    assert excuse_for_crash(excuse) and excuse() is None
+    assert excuse_for_crash(hf_raises(lambda: None, "HF raises")) is None
 
 
 def scaled_by(bridge, x, weights, factors):

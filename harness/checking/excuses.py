@@ -11,12 +11,17 @@ Excuse = Callable[[], str | None]
 
 @dataclass(frozen=True)
 class _HfAlone:
-    satisfies_claim: Callable[[], Any]
+    call: Callable[[], Any]
     reason: str
+    excuses_values: bool
 
-    def __call__(self, only_if_it_raises: bool = False) -> str | None:
+    def __call__(self) -> str | None:
+        return self.ask(only_if_it_raises=False) if self.excuses_values else None
+
+    def ask(self, only_if_it_raises: bool) -> str | None:
         try:
-            return None if self.satisfies_claim() or only_if_it_raises else self.reason
+            result = self.call()
+            return None if only_if_it_raises or result else self.reason
         except Exception as error:
             if is_our_fault(error):
                 raise
@@ -25,9 +30,14 @@ class _HfAlone:
 
 def hf_alone(satisfies_claim: Callable[[], Any], reason: str) -> Excuse:
     """HF, run without TL, does not satisfy the claim either."""
-    return _HfAlone(satisfies_claim, reason)
+    return _HfAlone(satisfies_claim, reason, excuses_values=True)
+
+
+def hf_raises(call: Callable[[], Any], reason: str) -> Excuse:
+    """HF cannot make the call either. That excuses a crash, but a probe that does return must be right."""
+    return _HfAlone(call, reason, excuses_values=False)
 
 
 def excuse_for_crash(unless: Excuse | None) -> str | None:
     """That HF gives other numbers is no reason for TL to raise. Only HF raising too is."""
-    return unless(only_if_it_raises=True) if isinstance(unless, _HfAlone) else None
+    return unless.ask(only_if_it_raises=True) if isinstance(unless, _HfAlone) else None

@@ -8,7 +8,7 @@ from torch import Tensor
 from harness.checking.call_options import Options, Row, check_options, is_plain
 from harness.checking.checks import Check
 from harness.checking.claims import claim
-from harness.checking.excuses import Excuse, hf_alone
+from harness.checking.excuses import Excuse, hf_alone, hf_raises
 from harness.checking.masks import SHORTEST, hf_arguments, real_tokens
 from harness.checking.reproducer import Probe
 from harness.models.specimen import Specimen
@@ -276,7 +276,7 @@ def _check_text(specimen: Specimen, check: Check) -> None:
     # The excuse must not let every answer through. From these two layouts HF does generate.
     for mask in (mask for mask in _MASKS[:2] if check.has_excused(_disagrees(mask))):
         every_way = functools.partial(steps_by_every_way, specimen.hf, specimen.eager_hf, specimen.text, mask)
-        runs = hf_alone(every_way, "HF cannot decode in every way")
+        runs = hf_raises(every_way, "HF cannot decode in every way")
         for cached in (True, False):
             check(steps_are_one_of_hfs_answers, mask=mask, cached=cached, where=f"mask={mask}", unless=runs)
     if not specimen.has_decoder and getattr(specimen.adapter, "supports_kv_cache", True):

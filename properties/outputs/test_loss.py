@@ -7,7 +7,7 @@ from torch import Tensor
 from harness.checking.call_options import Row, check_options, first_difference
 from harness.checking.checks import Check
 from harness.checking.claims import claim
-from harness.checking.excuses import Excuse, hf_alone
+from harness.checking.excuses import Excuse, hf_raises
 from harness.checking.masks import SHORTEST, hf_arguments, mask_argument, real_tokens, sound_masks
 from harness.models.specimen import Specimen
 from harness.models.standalone import output
@@ -80,11 +80,11 @@ def decoder_defaults_to_shifted_input(bridge: Any, hf: Any, text: Tensor) -> tup
 
 
 def _hf_rejects_labels(specimen: Specimen, x: Tensor, targets: Tensor, row: Row) -> Excuse:
-    def runs() -> bool:
-        given = mask_argument(x, row["mask"]) | {"labels": labels_for(targets, row["labels"])}
-        return row["labels"] == "none" or specimen.hf(x, **given) is not None
+    def call() -> None:
+        if row["labels"] != "none":
+            specimen.hf(x, **mask_argument(x, row["mask"]), labels=labels_for(targets, row["labels"]))
 
-    return hf_alone(runs, "HF does not take these labels with this mask")
+    return hf_raises(call, "HF does not take these labels with this mask")
 
 
 def _check_encoder_decoder(specimen: Specimen, check: Check) -> None:

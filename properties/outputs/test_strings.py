@@ -10,7 +10,7 @@ from torch import Tensor
 from harness.checking.call_options import check_options, first_difference, is_plain
 from harness.checking.checks import Check
 from harness.checking.claims import claim
-from harness.checking.excuses import hf_alone
+from harness.checking.excuses import hf_raises
 from harness.models.specimen import Specimen
 
 _TOKENIZERS = ("adds_bos", "has_no_bos", "pads_with_bos", "pads_left", "adds_eos")
@@ -230,7 +230,7 @@ def _check_generation(specimen: Specimen, check: Check) -> None:
     check_options(specimen, check, strings_generate_as_tokens, calls, decoder=decoder)
     prompts = {"tokenizer": ("adds_bos", "pads_with_bos"), "texts": ("one", "ragged")}
     one_step = partial(specimen.hf.generate, specimen.text, max_new_tokens=1, use_cache=True)
-    excuse = hf_alone(lambda: one_step() is not None, "HF's own generate() does not run")
+    excuse = hf_raises(one_step, "HF's own generate() does not run")
     check_options(
         specimen, check, hf_generate_takes_strings, prompts, unless=lambda _: excuse, exhaustive=True, decoder=decoder
     )
@@ -253,7 +253,7 @@ def test_strings(specimen: Specimen, check: Check) -> None:
         calls = ("forward", "run_with_cache", "run_with_hooks") + (() if decoder else ("loss", "input_to_embed"))
         running = _PROMPTS | {"padding_side": _SIDES, "call": calls}
         masked = specimen.text_kw | {"attention_mask": torch.ones_like(specimen.text)}
-        excuse = hf_alone(lambda: specimen.hf(specimen.text, **masked) is not None, "HF itself takes no mask here")
+        excuse = hf_raises(partial(specimen.hf, specimen.text, **masked), "HF itself takes no mask here")
         check_options(specimen, check, strings_run_as_tokens, running, unless=lambda _: excuse, decoder=decoder)
         if plain and specimen.head and specimen.adapter.supports_generation and hasattr(specimen.hf, "generate"):
             _check_generation(specimen, check)

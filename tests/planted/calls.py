@@ -137,6 +137,24 @@ class GeneratesFromReversedPrompt:
         return super().generate(input.flip(1), **options)
 
 
+@bridge_of(shipped.LEDArchitectureAdapter)
+class HfGenerateSamplesHot:
+    def hf_generate(self, input, **options):
+        return super().hf_generate(input, **options | ({"temperature": 5.0} if options.get("do_sample") else {}))
+
+
+@bridge_of(shipped.LEDArchitectureAdapter)
+class EncodesReversedPrompt:
+    def generate(self, input, **options):
+        return super().generate(input.flip(1), **options)
+
+
+@bridge_of(shipped.JambaArchitectureAdapter)
+class StringsRunReversed:
+    def forward(self, input, **options):
+        return super().forward(input[::-1] if isinstance(input, str) else input, **options)
+
+
 PLANTED = [
     ("partial_forward", LLAMA, ResumesWithoutMaskPositions, ""),
     ("partial_forward", LLAMA, StopsBeforeLastBlock, ""),
