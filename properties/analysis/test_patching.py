@@ -1,5 +1,6 @@
 import inspect
 import itertools
+import math
 from random import Random
 from typing import Any
 
@@ -80,15 +81,13 @@ def check_cells(specimen: Specimen, check: Check, random: Random, sites: Sites) 
 
 def passes_of(sites: Sites, parts: list[str], axes: list[str]) -> int:
     """How many forward passes a sweep over two positions takes."""
-    cells = sum(heads if "head" in axes else 1 for part in parts for _, heads in sites[part].values())
-    return cells * 2 ** len({"pos", "src"} & {*axes})
+    return sum(math.prod(sweeps.axis_sizes(sites, part, axes, 2)) for part in parts)
 
 
 def every_cell_holds(check: Check, sites: Sites, activation: str, axes: list[str], prompts: Arguments) -> bool:
     """The one cell that check_cells drew may have hidden a fault of this activation."""
     name = next(name for name, (parts, own) in SWEEPS.items() if parts == [activation] and {*own} == {*axes})
-    sizes = {"layer": len(sites[activation]), "head": sites[activation][0][1]}
-    places = itertools.product(*(range(sizes.get(axis, prompts["clean"].shape[1])) for axis in axes))
+    places = itertools.product(*map(range, sweeps.axis_sizes(sites, activation, axes, prompts["clean"].shape[1])))
     cells = ({f"get_act_patch_{name}": (activation, dict(zip(axes, at, strict=True)))} for at in places)
     given: Arguments = prompts | {"sites": only(sites, activation), "autograd": False, "where": activation}
     return all(check(sweeps.chosen_cells_are_hfs, cells=cell, **given) for cell in cells)

@@ -43,7 +43,6 @@ def edit_at(hf: Any, site: Site, edit: Edit, stack: Any) -> None:
 
 
 def edited_output(hf: Any, x: Tensor, kw: dict[str, Any], edits: list[tuple[Site, Edit]]) -> Tensor:
-
     with contextlib.ExitStack() as stack:
         for site, edit in edits:
             edit_at(hf, site, edit, stack)

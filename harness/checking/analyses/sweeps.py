@@ -74,16 +74,17 @@ def chosen_cells_are_hfs(
     return torch.cat(actual), expected.mean(-1)
 
 
+def axis_sizes(sites: Sites, activation: str, axes: list[str], length: int) -> list[int]:
+    named = {"layer": len(sites[activation]), "head": sites[activation][0][1]}
+    return [named.get(axis, length) for axis in axes]
+
+
 def sweep_in_hf(hf: Any, clean: Tensor, corrupt: Tensor, sites: Sites, parts: list[str], axes: list[str]) -> Tensor:
     """[activation, *axes, example]. Where an activation has fewer heads than the others, the rest is NaN."""
-
-    def sizes(activation: str) -> list[int]:
-        named = {"layer": len(sites[activation]), "head": sites[activation][0][1]}
-        return [named.get(axis, clean.shape[1]) for axis in axes]
-
-    places = [(n, *at) for n, part in enumerate(parts) for at in itertools.product(*map(range, sizes(part)))]
+    sizes = [axis_sizes(sites, part, axes, clean.shape[1]) for part in parts]
+    places = [(n, *at) for n in range(len(parts)) for at in itertools.product(*map(range, sizes[n]))]
     runs = [[(parts[n], dict(zip(axes, at, strict=True)))] for n, *at in places]
-    grid = torch.full([len(parts), *sizes(parts[0]), len(clean)], torch.nan)
+    grid = torch.full([len(parts), *sizes[0], len(clean)], torch.nan)
     grid[tuple(torch.tensor(places).T)] = scores_patched_in_hf(hf, corrupt, [clean], sites, runs).float()
     return grid
 
