@@ -208,8 +208,10 @@ def _hf_is_consistent(specimen: Specimen, kind: str, rows: int | None) -> bool:
     hf, steps = specimen.hf, torch.stack(results[0].logits, 1)
     answers = [torch.stack(result.logits, 1) for result in results]
     if specimen.has_decoder:
-        given = {"attention_mask": real, "decoder_input_ids": results[0].sequences[:, :-1]}
-        return all(agree_easily(answer, steps) for answer in [*answers, output(hf, ids, given)])
+        decoded = {"decoder_input_ids": results[0].sequences[:, :-1]}
+        # HF's generate() lets an encoder number the pads, though its pass can be told to skip them.
+        answers += [output(hf, ids, decoded | way) for way in ({"attention_mask": real}, hf_arguments(hf, ids, kind))]
+        return all(agree_easily(answer, steps) for answer in answers)
     tokens = torch.cat([ids, results[0].sequences[:, -3:-1]], 1)
     mask = torch.nn.functional.pad(real, (0, 2), value=1)
     given = {"attention_mask": mask}
