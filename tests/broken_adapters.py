@@ -258,6 +258,13 @@ class NanGradient:
 
 
 @llama_with("mlp")
+class OverwritesWhatBackwardNeeds:
+    def forward(self, hidden):
+        one = (hidden * 0).exp()
+        return super().forward(hidden) * one.mul_(1)
+
+
+@llama_with("mlp")
 class ReturnsNan:
     def forward(self, hidden):
         return super().forward(hidden) * float("nan")

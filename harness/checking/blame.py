@@ -65,7 +65,9 @@ def is_our_fault(error: BaseException) -> bool:
     """For an exception from code that runs HF alone: whether it arose in lenscheck rather than in the model."""
     innermost = next(site for site in _sites(error) if site.owner is not Owner.LIBRARY)
     lacks_argument = isinstance(error, TypeError) and arose_in(error, _is_custom_model)
-    return (innermost.owner is Owner.HARNESS and not lacks_argument) or is_machine_fault(error)
+    # A backward pass has no frames of the model, whose forward pass is what overwrote the tensor.
+    spoilt_graph = isinstance(error, RuntimeError) and "modified by an inplace operation" in str(error)
+    return (innermost.owner is Owner.HARNESS and not (lacks_argument or spoilt_graph)) or is_machine_fault(error)
 
 
 def _is_custom_model(model: object) -> bool:

@@ -83,14 +83,15 @@ def test_training(specimen: Specimen, check: Check) -> None:
     def gradient(model: Any) -> Tensor:
         return torch.cat([g.flatten() for g in gradients_of(model, x, kw).values()])
 
+    def trains_alike_when_reloaded() -> bool:
+        gradient(specimen.hf)  # If HF's own backward pass raises, so must the probe.
+        return specimen.case.loader != "boot" or frozen(specimen.hf) == frozen(specimen.reloaded_hf())
+
     excuse = hf_alone(
         lambda: agree_easily(gradient(specimen.hf), gradient(specimen.eager_hf)),
         "HF's own gradient is not finite, or depends on the attention kernel",
     )
-    reloading = hf_alone(
-        lambda: specimen.case.loader != "boot" or frozen(specimen.hf) == frozen(specimen.reloaded_hf()),
-        "HF's own from_pretrained unfreezes a parameter",
-    )
+    reloading = hf_alone(trains_alike_when_reloaded, "HF cannot train, or its from_pretrained unfreezes a parameter")
     check(switches_reach_the_model, exact=True)
     if check(same_number_is_trained, exact=True, unless=reloading) and check(gradients_are_hfs, unless=excuse):
         check(stepped_model_is_hfs, rate=0.5 / float(gradient(specimen.hf).norm()))

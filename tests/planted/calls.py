@@ -149,6 +149,12 @@ class EncodesReversedPrompt:
         return super().generate(input.flip(1), **options)
 
 
+@bridge_of(shipped.T5Gemma2ArchitectureAdapter)
+class EncoderReadsLeftPadding:
+    def generate(self, input, attention_mask=None, **options):
+        return super().generate(input, **options)
+
+
 @bridge_of(shipped.JambaArchitectureAdapter)
 class StringsRunReversed:
     def forward(self, input, **options):
