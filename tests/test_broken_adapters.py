@@ -115,6 +115,7 @@ def test_the_report_gives_the_constant_ratio(check):
     assert finding.ratio == pytest.approx(finding.config["logits_scaling"] ** 2, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_wrong_forward_pass_is_reported_once_with_its_first_hook(tmp_path):
     from harness.api import check_architecture
 

@@ -128,6 +128,7 @@ def test_a_planted_pair_gives_two_causes(tmp_path, adapter, properties):
     assert len([cause for cause in report.causes if cause.state == "new"]) == 2
 
 
+@pytest.mark.slow
 def test_granite_and_olmo_2_on_an_old_release_have_few_causes(lenscheck):
     of_0_2 = "builds hf_parity compat_invariance gradients kv_cache padding hook_liveness hook_neutrality"
     of_0_2 += " config_shapes logit_scale dla_sum logit_lens residual_directions residual_sum head_sum"

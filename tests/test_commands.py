@@ -64,6 +64,7 @@ def test_every_way_of_running_gives_the_same_results(lenscheck, run, tmp_path):
     assert list(elsewhere.rglob(".lenscheck")) == [], "findings are saved by the controller"
 
 
+@pytest.mark.slow
 def test_pytest_selects_with_k_and_its_controller_imports_no_torch(run, tmp_path):
     spy = "import sys\ndef pytest_terminal_summary(): print('controller has torch:', 'torch' in sys.modules)\n"
     (tmp_path / "spy.py").write_text(spy)
@@ -91,6 +92,7 @@ def test_help_imports_no_torch(run):
     assert not re.search(r"\| +torch$", done.text, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_an_unknown_architecture_exits_2(lenscheck, run):
     for done in (lenscheck("run", "--arch", "granit", "-n", "1"), run(*PYTEST, "--arch=granit", "-n", "1")):
         assert done.status == 2
@@ -98,6 +100,7 @@ def test_an_unknown_architecture_exits_2(lenscheck, run):
     assert lenscheck("list", "--arch", "granit").status == 2
 
 
+@pytest.mark.slow
 def test_a_run_that_checked_nothing_never_exits_0(lenscheck, run):
     options = ["--arch=minicpmf*", "--profile=smoke"]
     for done in (lenscheck("run", *options, "-n", "1"), run(*PYTEST, *options)):
@@ -194,6 +197,7 @@ def test_entry_point_adapters_are_picked_up(lenscheck, tmp_path):
     assert "MinistralForCausalLM: boot_transformers cannot find an adapter" in done.text
 
 
+@pytest.mark.slow
 def test_the_wheel_claims_one_name_and_works_from_another_folder(run, tmp_path):
     install = ["-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--target", "site", ROOT]
     assert run(*install).status == 0

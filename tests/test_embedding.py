@@ -6,6 +6,7 @@ import subprocess
 import sys
 import urllib.request
 
+import pytest
 import tomlkit
 from packaging.requirements import Requirement
 
@@ -13,6 +14,7 @@ from conftest import ROOT, environment
 from harness.engine.pool import prepare_for_forking
 
 
+@pytest.mark.slow
 def test_the_documented_pytest_line_runs_on_a_remote_worker_without_a_clone(run, tmp_path):
     (line,) = [line for line in (ROOT / "docs" / "running.md").read_text().splitlines() if line.startswith("pytest -p")]
     elsewhere = tmp_path / "other-host"

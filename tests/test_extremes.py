@@ -30,6 +30,7 @@ class AssumesSmallGroups(Llama):
             hf_model.model.layers[0].self_attn.v_proj.weight.data.mul_(0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2, 3])
 @pytest.mark.parametrize(
     ("key", "name", "adapter", "boundary"),

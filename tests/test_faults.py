@@ -52,6 +52,7 @@ def test_other_architectures_are_checked_after_a_crash(lenscheck, tmp_path):
     assert done.result("GPTJForCausalLM", "builds")["examples"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "interrupt"),
     [
@@ -64,6 +65,8 @@ def test_an_interrupt_keeps_the_findings_and_leaves_no_process(tmp_path, command
     options = [
         "--arch=granite",
         f"--adapter={BROKEN}:SameWrongFactor",
+        "--property=logit_scale",
+        "--property=hook_edits",  # It keeps the run going long after the finding.
         "--profile=deep",
         "--json=report.json",
     ]

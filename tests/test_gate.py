@@ -7,6 +7,8 @@ from checkouts import ADAPTERS, Checkout
 
 from tools.releases import release
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["--profile", "smoke", "--property", "logit_scale", "-n", "1"]
 
 

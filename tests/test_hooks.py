@@ -65,6 +65,7 @@ def test_a_hook_that_no_rule_knows_is_listed_and_never_passed(tmp_path):
     assert {f"blocks.N.{hook}" for hook in documented} <= set(values.compared) & set(edits.compared)
 
 
+@pytest.mark.slow
 def test_patching_resid_mid_fails_by_script_and_an_edit_in_place_does_not(check):
     result = check("gpt2", "hook_edits", known=False)["hook_edits"]
     (finding,) = [finding for finding in result.findings if finding.where == "blocks.0.hook_resid_mid"]
@@ -74,6 +75,7 @@ def test_patching_resid_mid_fails_by_script_and_an_edit_in_place_does_not(check)
     assert outcomes([Path(finding.reproducer), in_place]) == ["AssertionError", "passed"]
 
 
+@pytest.mark.slow
 @needs_exaone
 def test_a_sound_new_adapter_has_only_known_findings(tmp_path):
     sound = import_file(EXAONE, "adapter").Sound
@@ -83,6 +85,7 @@ def test_a_sound_new_adapter_has_only_known_findings(tmp_path):
     assert "shared-expert-square-fold" in {finding.known for finding, _ in square.findings()}
 
 
+@pytest.mark.slow
 @needs_exaone
 @pytest.mark.parametrize(
     ("mistake", "name", "words"),

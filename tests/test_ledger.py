@@ -180,6 +180,7 @@ def test_a_misspelt_field_is_an_error(tmp_path, key):
     assert Session(Options(known=str(ledger))).ledger.finding[0].id == "x"
 
 
+@pytest.mark.slow
 def test_the_packaged_entries_are_described_and_spelt_right():
     entries = read_ledger(PACKAGED).finding
     assert [entry.id for entry in entries if entry.kind is None or entry.by_default is None] == []

@@ -16,6 +16,7 @@ def stacks():
     return [baseline for baseline in drawing.baselines("LlamaForCausalLM", 0) if baseline.trial.section == "stacks"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "name", "file", "line", "change"),
     [
@@ -43,6 +44,7 @@ def test_a_fault_in_shared_code_that_no_adapter_can_plant_is_caught(key, name, f
         assert any(report.results[0].status == "failed" for report in reports)
 
 
+@pytest.mark.slow
 def test_a_mutant_counts_only_if_it_is_silent_and_then_a_run_catches_it(stacks):
     file = drawing.PACKAGE / "ActivationCache.py"
     mutants = mutants_of(file, set().union(*(baseline.executed[file] for baseline in stacks)))

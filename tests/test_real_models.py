@@ -84,6 +84,7 @@ def test_a_prompt_past_the_limit_is_refused(checkpoint, tmp_path):
         report_of(tmp_path, checkpoint=checkpoint, prompt=("abc" * 100,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_has_no_false_alarm_and_still_sees_a_fault(tmp_path, dtype):
     sound = report_of(tmp_path, arch=("qwen2",), dtype=dtype)

@@ -62,6 +62,7 @@ def test_the_seed_alone_decides_the_plan(session):
     assert plan(space, "ci", 1) == plan(space, "ci", 1) != plan(space, "ci", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["GPT2LMHeadModel"])
 def test_results_do_not_depend_on_the_order_or_selection_of_properties(key):
     session = Session(Options(profile="smoke"))

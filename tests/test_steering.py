@@ -23,7 +23,7 @@ def test_a_turn_of_fuzzing_lists_the_lines_that_never_ran():
 
 
 def test_a_turn_that_ends_before_some_properties_is_no_error():
-    session, sizes = Session(Options()), set()
+    session, sizes = Session(Options(property=("hf_parity", "loss"))), set()  # `loss` runs on few of the cases.
     for seed in range(3):
         *_, report = session.check("LlamaForCausalLM", turn=Turn(seed=seed, seconds=0.01))
         assert {result.status for result in report.results} <= {"passed", "known", "not_applicable"}
